@@ -1,0 +1,1 @@
+"""Structure: builders, regions, colouring, padding and counting numbers, all in NumPy."""

@@ -1,0 +1,88 @@
+"""The factor graphs that users ask for."""
+
+import functools
+import operator
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from latentsp.graphs.compiler import compile_graph, draft_groups
+from latentsp.graphs.graph import Graph
+from latentsp.graphs.validation import check_groups, check_num_states
+
+MAX_CACHED_VARIABLES = 20_000
+
+
+def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None = None) -> Graph:
+    """Compile a factor graph.
+
+    Args:
+        num_states: (N,) the number of states of each variable.
+        factors: named groups of factors, each (F, arity) variable indices. Factors on the same
+            variables are merged: their scores add.
+
+    >>> factor_graph([2, 2, 3], {"edges": [(0, 1)], "triples": [(0, 1, 2)]}).shapes
+    {'unary': (3, 3), 'edges': (1, 2, 2), 'triples': (1, 2, 2, 3)}
+    """
+    counts = check_num_states(num_states)
+    return _build(counts, check_groups(factors, len(counts)), int(counts.max(initial=1)))
+
+
+def chain(length: int, num_states: int) -> Graph:
+    """A chain, whose group "edges" joins variables i and i + 1."""
+    return _lattice(1, _count("length", length, 0), _count("num_states", num_states, 1), 2)
+
+
+def grid(shape: tuple[int, int], num_states: int, *, neighbours: int = 4) -> Graph:
+    """A grid of (height, width) variables in row-major order.
+
+    The groups "horizontal" and "vertical" join each pixel to the one on its right and the one
+    below. With `neighbours=8`, "diagonal" and "antidiagonal" join it to those below right and below
+    left. Each group's rows are in the row-major order of their first pixel.
+    """
+    if np.shape(shape) != (2,):
+        raise ValueError(f"a grid's shape must be (height, width); got {shape}")
+    if neighbours not in (4, 8):
+        raise ValueError(f"neighbours must be 4 or 8; got {neighbours}")
+    height, width = _count("height", shape[0], 0), _count("width", shape[1], 0)
+    return _lattice(height, width, _count("num_states", num_states, 1), neighbours)
+
+
+def _count(name: str, value: int, least: int) -> int:
+    if not hasattr(value, "__index__") or np.ndim(value) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
+    return operator.index(value)
+
+
+def _build(
+    counts: np.ndarray,
+    scopes: dict[str, np.ndarray],
+    max_states: int,
+    colours: np.ndarray | None = None,
+) -> Graph:
+    groups, merges = draft_groups(counts, scopes, max_states)
+    return compile_graph(counts, groups, merges, max_states, colours=colours)
+
+
+def _lattice(height: int, width: int, num_states: int, neighbours: int) -> Graph:
+    """Data sets ask for the same few small graphs thousands of times, so those are cached."""
+    small = height * width <= MAX_CACHED_VARIABLES
+    build = _build_lattice if small else _build_lattice.__wrapped__
+    return build(height, width, num_states, neighbours)
+
+
+@functools.lru_cache(maxsize=256)
+def _build_lattice(height: int, width: int, num_states: int, neighbours: int) -> Graph:
+    pixel = np.arange(height * width, dtype=np.int32).reshape(height, width)
+    pairs = {"edges" if neighbours == 2 else "horizontal": (pixel[:, :-1], pixel[:, 1:])}
+    colours = None
+    if neighbours >= 4:
+        pairs["vertical"] = pixel[:-1], pixel[1:]
+    if neighbours == 8:
+        pairs["diagonal"] = pixel[:-1, :-1], pixel[1:, 1:]
+        pairs["antidiagonal"] = pixel[:-1, 1:], pixel[1:, :-1]
+        row, column = np.indices(pixel.shape) % 2
+        colours = (2 * row + column).ravel()
+    scopes = {name: np.stack(pairs[name], -1).reshape(-1, 2) for name in sorted(pairs)}
+    return _build(np.full(pixel.size, num_states, np.int32), scopes, num_states, colours)

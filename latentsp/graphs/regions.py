@@ -1,0 +1,164 @@
+"""Region graphs of any depth.
+
+A region agrees with all its descendants exactly when each *outer* region, one without a parent,
+agrees with all of its own. So any depth compiles to two levels with the same optimum: the outer
+regions are the factors, and each exchanges messages with every region below it.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from latentsp.graphs.arrays import join, row_keys
+from latentsp.graphs.compiler import compile_graph, draft_groups
+from latentsp.graphs.graph import MAX_NARROW_ARITY, UNARY, Graph, Group, Merge
+from latentsp.graphs.validation import check_groups, check_num_states
+
+Links = dict[tuple[str, str], np.ndarray]  # (parent group, child group) -> (E, 2) rows
+
+
+def region_graph(
+    num_states: ArrayLike,
+    regions: Mapping[str, ArrayLike],
+    *,
+    edges: Mapping[tuple[str, str], ArrayLike] | None = None,
+) -> Graph:
+    """Compile a region graph: as `factor_graph`, and each region agrees with those inside it.
+
+    Args:
+        num_states: (N,) the number of states of each variable.
+        regions: named groups of regions, each (F, arity) variable indices, arity at most 12.
+        edges: to enforce fewer agreements, `{(parent group, child group): (E, 2) rows}`. A region
+            then agrees with its descendants along these edges only, and with its own variables.
+    """
+    counts = check_num_states(num_states)
+    scopes = check_groups(regions, len(counts))
+    for name, rows in scopes.items():
+        if rows.shape[1] > MAX_NARROW_ARITY:
+            raise ValueError(
+                f"group {name!r} has arity {rows.shape[1]}; a region holds at most "
+                f"{MAX_NARROW_ARITY} variables. Is it transposed?"
+            )
+    max_states = int(counts.max(initial=1))
+    groups, merges = draft_groups(counts, scopes, max_states)
+    links = _containments(groups) if edges is None else _check_edges(edges, groups)
+    groups = _flatten(groups, merges, links)
+    return compile_graph(counts, groups, merges, max_states, is_region_graph=True)
+
+
+def grid_squares(shape: tuple[int, int]) -> np.ndarray:
+    """The 2×2 blocks of a row-major grid: rows of top left, top right, bottom left, bottom right.
+
+    >>> grid_squares((2, 3)).tolist()
+    [[0, 1, 3, 4], [1, 2, 4, 5]]
+    """
+    pixel = np.arange(shape[0] * shape[1]).reshape(shape)
+    corners = pixel[:-1, :-1], pixel[:-1, 1:], pixel[1:, :-1], pixel[1:, 1:]
+    return np.stack(corners, -1).reshape(-1, 4)
+
+
+def close_regions(regions: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """Add every missing intersection of two or more variables, as groups "overlap2", "overlap3"...
+
+    >>> close_regions({"squares": grid_squares((2, 3))})["overlap2"].tolist()
+    [[1, 4]]
+    """
+    closed = check_groups(regions, 2**31 - 1)
+    known = {frozenset(row) for rows in closed.values() for row in rows.tolist()}
+    holders: dict[int, list[frozenset[int]]] = {}
+    queue, added = list(known), []
+    while queue:
+        region = queue.pop()
+        overlaps = {region & other for i in region for other in holders.get(i, ())} - known
+        for overlap in (overlap for overlap in overlaps if len(overlap) > 1):
+            known.add(overlap)
+            queue.append(overlap)
+            added.append(sorted(overlap))
+        for variable in region:
+            holders.setdefault(variable, []).append(region)
+    for arity, rows in itertools.groupby(sorted(added, key=lambda r: (len(r), r)), len):
+        old = closed.get(f"overlap{arity}", np.zeros((0, arity), np.int32))
+        closed[f"overlap{arity}"] = np.concatenate([old, np.array(list(rows), np.int32)])
+    return closed
+
+
+def _containments(groups: dict[str, Group]) -> Links:
+    """Every pair of regions of which one holds the other."""
+    links = {}
+    for (parent, large), (child, small) in itertools.permutations(groups.items(), 2):
+        if not (2 <= small.arity < large.arity and small.size and large.size):
+            continue
+        choices = list(itertools.combinations(range(large.arity), small.arity))
+        subsets = large.scopes[:, choices].reshape(-1, small.arity)
+        keys = row_keys(np.sort(np.concatenate([small.scopes, subsets]), axis=1))
+        have, wanted = keys[: small.size], keys[small.size :]
+        order = np.argsort(have)
+        match = order[np.searchsorted(have[order], wanted).clip(max=small.size - 1)]
+        found = np.flatnonzero(have[match] == wanted)
+        links[parent, child] = np.column_stack([found // len(choices), match[found]])
+    return links
+
+
+def _check_edges(edges: Mapping[tuple[str, str], ArrayLike], groups: dict[str, Group]) -> Links:
+    links = {}
+    for key, rows in edges.items():
+        if len(key) != 2 or key[0] not in groups or key[1] not in (*groups, UNARY):
+            raise ValueError(f"edges: {key!r} is not a (parent, child) pair of {list(groups)}")
+        if key[1] == UNARY:  # these always hold
+            continue
+        pairs, large, small = np.asarray(rows), groups[key[0]], groups[key[1]]
+        if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
+            raise ValueError(f"edges {key!r} must be integers of shape (E, 2); got {pairs.shape}")
+        if (bad := np.flatnonzero(((pairs < 0) | (pairs >= (large.size, small.size))).any(1))).size:
+            raise ValueError(f"edges {key!r}, row {bad[0]}: {pairs[bad[0]]} is out of range")
+        shared = small.scopes[pairs[:, 1], :, None] == large.scopes[pairs[:, 0], None, :]
+        inside = shared.any(2).all(1) & (small.arity < large.arity)
+        if (bad := np.flatnonzero(~inside)).size:
+            raise ValueError(f"edges {key!r}, row {bad[0]}: the child is not inside the parent")
+        if small.arity > 1:
+            links[key] = pairs
+    return links
+
+
+def _flatten(groups: dict[str, Group], merges: tuple[Merge, ...], links: Links) -> dict[str, Group]:
+    """Mark the regions that have parents as inner, and link each outer one to its descendants."""
+    ends = np.cumsum([0, *(group.size for group in groups.values())]).tolist()
+    span = {name: slice(*ends[i : i + 2]) for i, name in enumerate(groups)}
+    survivor = np.arange(ends[-1])
+    for merge in (merge for merge in merges if merge.target != UNARY):
+        survivor[span[merge.source]][merge.source_rows] = (
+            span[merge.target].start + merge.target_rows
+        )
+    parents = join(survivor[span[name]][rows[:, 0]] for (name, _), rows in links.items())
+    children = join(survivor[span[name]][rows[:, 1]] for (_, name), rows in links.items())
+    below = sparse.csr_array((np.ones(len(parents), bool), (parents, children)), (ends[-1],) * 2)
+    while (deeper := below + below @ below).nnz > below.nnz:
+        below = deeper
+    inner = np.bincount(children, minlength=ends[-1]) > 0
+
+    flat = {}
+    for name, group in groups.items():
+        outer = group.outer & ~inner[span[name]]
+        regions, region_axes = {}, []
+        for layer, small in groups.items():
+            rows, nodes = below[span[name], span[layer]].nonzero()
+            rows, nodes = rows[outer[rows]], nodes[outer[rows]]
+            if not rows.size:
+                continue
+            axes = (small.scopes[nodes, :, None] == group.scopes[rows, None, :]).argmax(2)
+            positions, which = np.unique(axes, axis=0, return_inverse=True)
+            regions[layer] = np.full((group.size, len(positions)), -1, np.int32)
+            regions[layer][rows, which.ravel()] = nodes
+            region_axes.append((layer, tuple(map(tuple, positions.tolist()))))
+        flat[name] = replace(
+            group,
+            outer=outer,
+            inner=inner[span[name]],
+            regions=regions,
+            region_axes=tuple(region_axes),
+        )
+    return flat

@@ -1,0 +1,65 @@
+"""Check the structure that a user describes, before anything is compiled."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from latentsp.graphs.graph import UNARY
+
+
+def check_num_states(num_states: ArrayLike) -> np.ndarray:
+    counts = np.asarray(num_states)
+    if counts.ndim != 1 or (counts.size and counts.dtype.kind not in "iu"):
+        raise ValueError(
+            "num_states must be integers of shape (N,), one for each variable; "
+            f"got {counts.dtype} of shape {counts.shape}"
+        )
+    if (bad := np.flatnonzero((counts < 1) | (counts >= 2**31))).size:
+        raise ValueError(
+            f"variable {bad[0]} has {counts[bad[0]]} states; num_states must be from 1 to 2**31 - 1"
+        )
+    return counts.astype(np.int32)
+
+
+def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
+    if not isinstance(name, str) or name == UNARY:
+        raise ValueError(f'a group\'s name must be a string other than "unary"; got {name!r}')
+    expected = f"group {name!r} must be integers of shape (F, arity)"
+    try:
+        scopes = np.asarray(rows)
+    except ValueError:
+        raise ValueError(f"{expected}; its rows differ in length: use a group per arity") from None
+    if scopes.shape == (0,):
+        scopes = scopes.reshape(0, 2)
+    if scopes.ndim != 2 or (scopes.size and scopes.dtype.kind not in "iu"):
+        raise ValueError(f"{expected}; got {scopes.dtype} of shape {scopes.shape}")
+
+    hint = ""
+    if len(scopes) == 2 and scopes.shape[1] > 2:
+        hint = f". Its shape is {scopes.shape}, read as (F, arity): is it transposed?"
+    outside = (scopes < 0) | (scopes >= size)
+    if outside.any():
+        row, column = np.argwhere(outside)[0]
+        raise ValueError(
+            f"group {name!r}, row {row}: variable {scopes[row, column]} is out of range "
+            f"for {size} variables{hint}"
+        )
+    ordered = np.sort(scopes, axis=1)
+    if (repeated := ordered[:, 1:] == ordered[:, :-1]).any():
+        row, column = np.argwhere(repeated)[0]
+        raise ValueError(
+            f"group {name!r}, row {row}: variable {ordered[row, column]} appears twice{hint}"
+        )
+    return scopes.astype(np.int32)
+
+
+def check_groups(groups: Mapping[str, ArrayLike] | None, size: int) -> dict[str, np.ndarray]:
+    """The groups as (F, arity) arrays, in the order of their names, as JAX keeps them."""
+    if groups is not None and not isinstance(groups, Mapping):
+        raise TypeError(
+            'factors must be a dict of named groups, such as {"edges": pairs}; '
+            f"got {type(groups).__name__}"
+        )
+    checked = {name: _check_group(name, rows, size) for name, rows in (groups or {}).items()}
+    return dict(sorted(checked.items()))

@@ -1,0 +1,1 @@
+"""Potentials, the message update, its loop, and the questions that it answers."""

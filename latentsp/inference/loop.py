@@ -1,0 +1,161 @@
+"""Sweep to a fixed point, in blocks.
+
+After each block the loop measures the value and the residual, and adjusts three things:
+
+- *Momentum* extrapolates along the last block's change, and restarts when that stops helping.
+- *Damping* shortens the updates when plain sweeps oscillate.
+- *Annealing* raises the temperature and halves it back, when a low one makes progress stall.
+
+With positive counting numbers, a block that raises the dual is undone, so the value never rises.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from latentsp.graphs.graph import Graph
+from latentsp.inference import updates
+from latentsp.inference.batching import any_in_batch, num_lanes, over_lanes
+from latentsp.inference.counting import Counting
+from latentsp.inference.plan import Plan, make_plan
+from latentsp.inference.scores import Scores
+from latentsp.inference.semirings import finite
+from latentsp.inference.solver import Solver
+from latentsp.inference.updates import Lambdas, Measurement
+
+# Blocks are odd, so that an oscillation of period two shows. They lengthen as a run goes on,
+# because measuring costs about two sweeps.
+SHORTEST_BLOCK, LONGEST_BLOCK = 5, 25
+HOT = 0.1  # where annealing starts, as a share of the mean span of a table
+
+
+class Problem(NamedTuple):
+    scores: Scores
+    counting: Counting
+    temperature: Array
+    solver: Solver
+    start: Lambdas
+
+
+class FixedPoint(NamedTuple):
+    lam: Lambdas
+    beliefs: dict[str, Array]
+    temperature: Array  # at which the beliefs were read; above the target while annealing
+    value: Array
+    converged: Array
+    sweeps: Array
+
+
+class _State(NamedTuple):
+    point: FixedPoint
+    change: Lambdas  # over the last block
+    last_value: Array  # at the temperature of that block
+    residual: Array
+    next_temperature: Array
+    streak: Array  # blocks since momentum last restarted
+    relaxation: Array
+    may_anneal: Array
+
+
+def _select(mask: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(mask, a, b), new, old)
+
+
+def _anneal(
+    plan: Plan, tolerance: Array, state: _State, now: Measurement, clock: Array
+) -> tuple[Array, Array, Array]:
+    """The next block's temperature, whether annealing may yet start, and whether this is the end."""
+    target, temperature = plan.temperature, state.next_temperature
+    hot, eps = HOT * plan.scale, jnp.finfo(target.dtype).eps
+    settled = now.residual <= jnp.sqrt(tolerance)
+    progress = state.last_value - now.value
+    stalled = progress <= tolerance * jnp.maximum(plan.scale, abs(now.value - plan.offset) / 10)
+    slow = jnp.where(target > 0, ~settled & (clock >= 3 * SHORTEST_BLOCK), stalled)
+    begin = state.may_anneal & slow & (target < hot / 4) & (tolerance > 0)
+    # Temperature 0 is approached no closer than beliefs can be resolved.
+    coldest = jnp.where(target > 0, target, plan.scale * jnp.maximum(tolerance, jnp.sqrt(eps)))
+    coldest = jnp.minimum(coldest, temperature)
+    cooler = jnp.where(settled, jnp.maximum(temperature / 2, coldest), temperature)
+    done = jnp.where(
+        temperature == target,
+        (now.residual <= tolerance) & (tolerance > 0),
+        (target == 0) & (temperature == coldest) & settled,
+    )
+    return jnp.where(begin, hot, cooler), state.may_anneal & ~begin, done
+
+
+def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State) -> tuple[Array, _State]:
+    old, temperature = state.point, state.next_temperature
+    remaining = solver.max_sweeps - clock
+    length = jnp.clip(clock // 4 | 1, SHORTEST_BLOCK, LONGEST_BLOCK)
+    length = jnp.where(remaining > 0, jnp.minimum(remaining, length), length).min()
+
+    momentum = state.streak / (state.streak + 3)
+    start = jax.tree.map(lambda x, change: x + momentum * change, old.lam, state.change)
+    arithmetic = updates.choose_arithmetic(graph, plan, temperature)
+    lam = lax.fori_loop(
+        0, length, lambda _, x: updates.sweep(graph, plan, x, arithmetic, state.relaxation), start
+    )
+    lam = updates.normalise(lam)
+    now = updates.measure(graph, plan, lam, arithmetic)
+    change = jax.tree.map(lambda a, b: jnp.where(a > -jnp.inf, finite(a) - finite(b), 0), lam, old.lam)
+
+    # Updates of a wide factor's variables overlap, so even plain ones may need to be much shorter.
+    widest = max([2, *(g.arity for g in graph.groups.values() if g.is_wide)])
+    comparable = (temperature == old.temperature) & (clock > 0)
+    noise = 4 * jnp.finfo(temperature.dtype).eps * (abs(now.value) + abs(plan.offset))
+    rose = comparable & plan.is_convex & (now.value > state.last_value + noise)
+    worse = comparable & ~plan.is_convex & (now.residual > 1.5 * state.residual)
+    stuck = comparable & ~plan.is_convex & (now.residual >= state.residual) & (state.streak == 0)
+    overshot = sum((d * (d - momentum * state.change[k])).sum((0, 1)) for k, d in change.items()) < 0
+    damp = worse | stuck | (rose & (state.streak == 0) & (widest > 2))
+    relaxation = jnp.maximum(state.relaxation * (0.8 if widest == 2 else 0.5), 1 / widest)
+
+    next_temperature, may_anneal, done = _anneal(plan, solver.tolerance, state, now, clock + length)
+    restart = rose | worse | stuck | overshot | ~comparable | (next_temperature != temperature)
+    # A convex dual bounds the value at any lower temperature too, so the least one seen is best.
+    value = jnp.where(plan.is_convex, jnp.minimum(old.value, now.value), now.value)
+    done |= now.value == -jnp.inf
+    active = ~old.converged & (remaining > 0)
+    keep = active & (~rose | done)
+    point = FixedPoint(lam, now.beliefs, temperature, value, done, clock + length)
+    point = _select(keep, point, old)._replace(sweeps=jnp.where(active, clock + length, old.sweeps))
+    return clock + length, _State(
+        point,
+        change,
+        jnp.where(keep, now.value, state.last_value),
+        jnp.where(keep, now.residual, state.residual),
+        jnp.where(keep & ~done, next_temperature, temperature),
+        jnp.where(restart, 0, state.streak + 1),
+        jnp.where(damp, relaxation, state.relaxation),
+        jnp.where(keep, may_anneal, state.may_anneal),
+    )
+
+
+@over_lanes
+def converge(graph: Graph, problem: Problem) -> FixedPoint:
+    """Minimise over λ, from `problem.start`. Not differentiable: see `derivatives`."""
+    plan = make_plan(graph, problem.scores, problem.counting, problem.temperature)
+    lanes, dtype = num_lanes(problem), problem.temperature.dtype
+    is_cold = sum(abs(finite(x)).sum((0, 1)) for x in problem.start.values()) == 0
+
+    def each(value: Any, dtype: Any = dtype) -> Array:
+        return jnp.broadcast_to(jnp.asarray(value, dtype), (lanes,))
+
+    lam = updates.forbid_like_nodes(graph, plan, problem.start, lanes)
+    beliefs = {k: jnp.zeros((*x.shape[:2], lanes), dtype) for k, x in problem.scores.nodes.items()}
+    temperature, infinite = each(plan.temperature), each(jnp.inf)
+    point = FixedPoint(lam, beliefs, temperature, infinite, each(False, bool), each(0, jnp.int32))
+    may_anneal = each(is_cold | (plan.temperature == 0), bool)
+    no_change = jax.tree.map(jnp.zeros_like, lam)
+    state = _State(point, no_change, infinite, infinite, temperature, each(0), each(1), may_anneal)
+
+    def unfinished(carry: tuple[Array, _State]) -> Array:
+        clock, state = carry
+        has_value = ~jnp.isnan(state.point.value)
+        return any_in_batch(~state.point.converged & has_value & (clock < problem.solver.max_sweeps))
+
+    carry = jnp.int32(0), state
+    return lax.while_loop(unfinished, lambda c: _block(graph, plan, problem.solver, *c), carry)[1].point

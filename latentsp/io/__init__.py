@@ -1,0 +1,1 @@
+"""Files: UAI models and checkpoints."""

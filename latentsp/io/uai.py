@@ -1,0 +1,160 @@
+"""Models in the UAI format."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentsp.graphs.builders import factor_graph
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.inference.elimination import MAX_AXES
+from latentsp.inference.host_model import host_model
+from latentsp.inference.potentials import Potentials
+from latentsp.io.atomic import replacing
+from latentsp.io.tokens import PathLike, Tokens, open_text
+
+MAX_VARIABLES = MAX_FACTORS = 2**24
+MAX_ENTRIES = 2**27  # in all the tables together, and in the unaries once padded
+# Each group adds to the compile time, so a shape joins a group if that pads this little.
+TOLERATED_PADDING = 20_000
+
+Scope = tuple[int, ...]
+
+
+def _holds_logs(path: PathLike) -> bool:
+    return Path(path).name.lower().removesuffix(".gz").removesuffix(".xz").endswith(".lg")
+
+
+def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[str, np.ndarray]]:
+    """Read a MARKOV or BAYES model as a graph and its potentials, natural logs in float64.
+
+    A name ending in `.gz` or `.xz` is decompressed. A `.LG` file holds logarithms, whose base the
+    format leaves open: `log_base` gives it. Variables keep their numbers; factors are merged and
+    regrouped by shape.
+    """
+    if not 1 < log_base < math.inf:
+        raise ValueError(f"log_base must be above 1; got {log_base}")
+    tokens = Tokens(path)
+    (header,) = tokens.take(1, "the header")
+    if header.upper() not in ("MARKOV", "BAYES"):
+        tokens.fail(f"expected the header MARKOV or BAYES; found {header[:40]!r}")
+    size = tokens.integer("the number of variables", 0, MAX_VARIABLES)
+    counts = tokens.integers(size, "the state counts", 1, MAX_ENTRIES)
+    if size * max(counts, default=1) > MAX_ENTRIES:
+        tokens.fail(f"variables × the largest state count exceeds the limit of {MAX_ENTRIES:,}")
+
+    tables: dict[Scope, np.ndarray] = {}
+    for index, scope in enumerate(_read_scopes(tokens, counts)):
+        scale = math.log(log_base) if _holds_logs(path) else None
+        table = _read_table(tokens, index, [counts[i] for i in scope], scale)
+        # One order of axes for each set of variables, and no axis for a variable with one state.
+        order = sorted(range(len(scope)), key=lambda j: (-counts[scope[j]], scope[j]))
+        key = tuple(scope[j] for j in order if counts[scope[j]] > 1)
+        tables[key] = tables.get(key, 0) + table.transpose(order).reshape([counts[i] for i in key])
+    if tokens.remaining:
+        warnings.warn(f"{path}: ignored {tokens.remaining} values after the last table", stacklevel=2)
+    return _assemble(counts, tables)
+
+
+def _read_scopes(tokens: Tokens, counts: list[int]) -> list[list[int]]:
+    scopes, entries = [], 0
+    for index in range(tokens.integer("the number of factors", 0, MAX_FACTORS)):
+        arity = tokens.integer(f"the arity of factor {index}", 0, MAX_AXES)
+        scope = tokens.integers(arity, f"the scope of factor {index}", 0, len(counts) - 1)
+        if len(set(scope)) < arity:
+            tokens.fail(f"the scope of factor {index} lists a variable twice: {scope}")
+        entries += math.prod(counts[i] for i in scope)
+        if entries > MAX_ENTRIES:
+            tokens.fail(f"with factor {index}, the tables exceed the limit of {MAX_ENTRIES:,} entries")
+        scopes.append(scope)
+    return scopes
+
+
+def _read_table(tokens: Tokens, index: int, shape: list[int], log_scale: float | None) -> np.ndarray:
+    what = f"the table of factor {index}"
+    size = tokens.integer(f"the size of {what}", 0, MAX_ENTRIES)
+    if size != math.prod(shape):
+        tokens.fail(f"{what} declares {size} entries, but its scope has {math.prod(shape)}")
+    start, values = tokens.position, tokens.floats(size, what)
+    if log_scale is not None:
+        scores = values * log_scale
+    else:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            scores = np.log(values)
+        for i in np.flatnonzero((values < 1e-300) | (values == np.inf)).tolist():
+            mantissa, _, exponent = tokens.words[start + i].lower().partition("e")
+            if exponent and 0 < float(mantissa) < np.inf:  # beyond float64, though its log is not
+                scores[i] = math.log(float(mantissa)) + float(exponent) * math.log(10)
+    if (bad := np.flatnonzero(~(scores < np.inf))).size:
+        hint = "; a file of logarithms must be named .LG" if values[bad[0]] < 0 else ""
+        tokens.fail(f"{what} holds {tokens.words[start + bad[0]]}{hint}", start + int(bad[0]))
+    return scores.reshape(shape)
+
+
+def _choose_groups(tables: dict[Scope, np.ndarray]) -> list[tuple[Scope, list[Scope]]]:
+    """Padded shapes, each with the scopes that it holds."""
+    by_shape: dict[Scope, list[Scope]] = {}
+    for scope, table in tables.items():
+        if len(scope) != 1:
+            by_shape.setdefault(table.shape, []).append(scope)
+    groups: list[tuple[Scope, list[Scope]]] = []
+    for shape in sorted(by_shape, key=math.prod, reverse=True):
+        scopes, options = by_shape[shape], []
+        for i, (other, members) in enumerate(groups):
+            if len(other) == len(shape):
+                joint = tuple(map(max, shape, other))
+                growth = math.prod(joint) * (len(members) + len(scopes))
+                growth -= math.prod(other) * len(members)
+                options.append((growth, i, joint))
+        if options and min(options)[0] <= 2 * math.prod(shape) * len(scopes) + TOLERATED_PADDING:
+            _, i, joint = min(options)
+            groups[i] = joint, groups[i][1] + scopes
+        else:
+            groups.append((shape, scopes))
+    return groups
+
+
+def _assemble(
+    counts: list[int], tables: dict[Scope, np.ndarray]
+) -> tuple[Graph, dict[str, np.ndarray]]:
+    potentials = {UNARY: np.zeros((len(counts), max(counts, default=1)))}
+    for scope, table in tables.items():
+        if len(scope) == 1:
+            potentials[UNARY][scope[0], : len(table)] = table
+    groups = {}
+    for shape, scopes in _choose_groups(tables):
+        name = "x".join(map(str, shape)) or "constant"
+        name += "'" * sum(other.rstrip("'") == name for other in groups)
+        groups[name] = np.array(scopes, np.int32).reshape(len(scopes), len(shape))
+        potentials[name] = np.zeros((len(scopes), *shape))
+        for row, scope in enumerate(scopes):
+            potentials[name][(row, *map(slice, tables[scope].shape))] = tables[scope]
+    return factor_graph(np.array(counts, np.int32), groups), potentials
+
+
+def _as_weight(score: float) -> str:
+    """exp(score) in decimal, with the exponent written out where float64 cannot hold it."""
+    if abs(score) < 690 or score == -math.inf:
+        return repr(math.exp(score))
+    exponent = math.floor(score / math.log(10))
+    return f"{math.exp(score - exponent * math.log(10))!r}e{exponent}"
+
+
+def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
+    """Write a MARKOV model: natural logs if the name ends in `.LG`, otherwise weights.
+
+    Weights beyond the range of float64, such as exp(-1000), are written in full. `read_uai` reads
+    them back; for other tools, prefer `.LG`.
+    """
+    model = host_model(graph, potentials, None, max_entries=MAX_ENTRIES)
+    show: Any = repr if _holds_logs(path) else _as_weight
+    with replacing(path) as draft, open_text(draft, "w", path) as file:
+        print("MARKOV", len(model.num_states), sep="\n", file=file)
+        print(*model.num_states, file=file)
+        print(len(model.factors), file=file)
+        for scope, _ in model.factors:
+            print(len(scope), *scope, file=file)
+        for _, table in model.factors:
+            print(f"\n{table.size}\n{' '.join(map(show, table.ravel().tolist()))}", file=file)
