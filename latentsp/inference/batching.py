@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
+from latentsp.inference.elementary import summed
+
 
 @custom_vmap
 def any_in_batch(flags: Array) -> Array:
@@ -27,6 +29,12 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
 
 def num_lanes(tree: Any) -> int:
     return max(leaf.shape[-1] for leaf in jax.tree.leaves(tree))
+
+
+def lane_sum(x: Array) -> Array:
+    """Sum (rows, states, lanes) or (rows, lanes) for each lane."""
+    x = summed(x)[:, 0] if x.ndim == 3 else x
+    return x.sum()[None] if x.shape[-1] == 1 else x.sum(0)
 
 
 def add_lane(tree: Any) -> Any:

@@ -8,8 +8,9 @@ from jax import Array, lax
 
 from latentsp.graphs.graph import Graph
 from latentsp.inference.batching import any_in_batch
+from latentsp.inference.elementary import largest
 from latentsp.inference.scores import Scores
-from latentsp.inference.semirings import NEARLY_ZERO, finite, fold, soft_maximum
+from latentsp.inference.semirings import NEARLY_ZERO, finite, soft_maximum
 from latentsp.inference.tables import Table
 
 # Probabilities that underflow are then too small to matter after the next transition too.
@@ -53,7 +54,7 @@ def _with_logs(unary: Array, tables: Array, real: Array, temperature: Array) -> 
     def step(alpha: Array, table: Array, scores: Array, real: Array) -> tuple[Array, Array]:
         joint = alpha[:, None] + jnp.where(real, table, 0)
         alpha = soft_maximum(joint[None], temperature[None])[0, 0] + scores
-        top = finite(lax.stop_gradient(alpha).max())
+        top = finite(largest(alpha, 0)[0])
         return alpha - top, top
 
     alpha, removed = _scan(step, unary[0], tables, unary[1:], real)
@@ -63,7 +64,7 @@ def _with_logs(unary: Array, tables: Array, real: Array, temperature: Array) -> 
 def log_partition(graph: Graph, scores: Scores, temperature: Array) -> Array:
     """The forward algorithm. Differentiating it gives the backward one."""
     tables, real = _parts(graph, scores)
-    unary_top = lax.stop_gradient(scores.unary).max(1, keepdims=True)
+    unary_top = largest(scores.unary)
     table_top = finite(lax.stop_gradient(tables).max((1, 2), keepdims=True))
     unary, tables = scores.unary - finite(unary_top), tables - table_top
     span = -lax.stop_gradient(tables).min()
@@ -79,8 +80,8 @@ def best_labelling(graph: Graph, scores: Scores) -> Array:
 
     def forward(best: Array, table: Array, unary: Array, real: Array) -> tuple[Array, Array]:
         joint = best[:, None] + jnp.where(real, table, 0)
-        following = fold(jnp.maximum, joint, 0)[0] + unary
-        return following - finite(following.max()), best
+        following = largest(joint, 0)[0] + unary
+        return following - finite(largest(following, 0)), best
 
     last, history = _scan(forward, scores.unary[0], tables, scores.unary[1:], real)
 

@@ -58,3 +58,16 @@ def one_hot_scores(labels: Array, like: Array) -> Array:
     """Scores that allow only each label, and everything where it is -1."""
     chosen = (labels[..., None] == jnp.arange(like.shape[-1])) | (labels[..., None] < 0)
     return jnp.where(chosen, 0, -jnp.inf).astype(like.dtype)
+
+
+def check_hidden(graph: Graph, hidden: Any) -> Any:
+    """Check an (N,) mask of variables to sum out. None stays None."""
+    if hidden is None:
+        return None
+    mask = np.asarray(hidden) if is_concrete(hidden) else jnp.asarray(hidden)
+    if mask.dtype != bool or mask.shape != (graph.num_variables,):
+        raise ValueError(
+            f"hidden must be booleans of shape ({graph.num_variables},); "
+            f"got {mask.dtype} of shape {mask.shape}"
+        )
+    return mask

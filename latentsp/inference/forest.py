@@ -10,7 +10,7 @@ from jax import Array, lax
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.evidence import one_hot_scores
 from latentsp.inference.scores import Scores, take_rows
-from latentsp.inference.semirings import LogDomain, MaxPlus, Semiring, peak, softmax
+from latentsp.inference.semirings import LogDomain, MaxPlus, Semiring, finite, peak, softmax
 from latentsp.inference.structured import Factors
 from latentsp.inference.tables import layout_of
 
@@ -124,3 +124,22 @@ def backtrack(graph: Graph, scores: Scores, totals: Array, ring: Semiring, noise
 def best_labelling(graph: Graph, scores: Scores) -> Array:
     totals, _ = upward(graph, scores, MaxPlus())
     return backtrack(graph, scores, totals, MaxPlus(), jnp.zeros_like(totals))
+
+
+def max_marginals(graph: Graph, scores: Scores) -> Array:
+    """(N, K): the best score with each variable in each state, less the best score of all."""
+    totals, _ = upward(graph, scores, MaxPlus())
+
+    def descend(full: Array, rows_by_group: dict[str, Array]) -> tuple[Array, None]:
+        for name, rows in rows_by_group.items():
+            step, factors = _step(graph, name, rows), take_rows(scores.factors[name], rows)
+            below = totals[step.variables]
+            above = full[step.parent] - finite(_to_parent(graph, name, MaxPlus(), step, factors, below))
+            incoming = jnp.where(step.is_parent, above[:, None], below)
+            best = incoming + factors.messages(MaxPlus(), {UNARY: incoming}, layout_of(graph, name))
+            children = jnp.where(step.is_parent[..., 0], graph.num_variables, step.variables)
+            full = full.at[children].set(best - peak(best, 2), mode="drop")
+        return full, None
+
+    full = totals - peak(totals)
+    return lax.scan(descend, full, graph.descent)[0] if graph.factors else full

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from latentsp.graphs.graph import Graph
 from latentsp.inference import updates
-from latentsp.inference.batching import any_in_batch, num_lanes, over_lanes
+from latentsp.inference.batching import any_in_batch, lane_sum, num_lanes, over_lanes
 from latentsp.inference.counting import Counting
 from latentsp.inference.plan import Plan, make_plan
 from latentsp.inference.scores import Scores
@@ -90,6 +90,7 @@ def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State
     old, temperature = state.point, state.next_temperature
     remaining = solver.max_sweeps - clock
     length = jnp.clip(clock // 4 | 1, SHORTEST_BLOCK, LONGEST_BLOCK)
+    length = jnp.where(solver.tolerance > 0, length, LONGEST_BLOCK)
     length = jnp.where(remaining > 0, jnp.minimum(remaining, length), length).min()
 
     momentum = state.streak / (state.streak + 3)
@@ -109,7 +110,7 @@ def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State
     rose = comparable & plan.is_convex & (now.value > state.last_value + noise)
     worse = comparable & ~plan.is_convex & (now.residual > 1.5 * state.residual)
     stuck = comparable & ~plan.is_convex & (now.residual >= state.residual) & (state.streak == 0)
-    overshot = sum((d * (d - momentum * state.change[k])).sum((0, 1)) for k, d in change.items()) < 0
+    overshot = sum(lane_sum(d * (d - momentum * state.change[k])) for k, d in change.items()) < 0
     damp = worse | stuck | (rose & (state.streak == 0) & (widest > 2))
     relaxation = jnp.maximum(state.relaxation * (0.8 if widest == 2 else 0.5), 1 / widest)
 
@@ -139,7 +140,7 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
     """Minimise over λ, from `problem.start`. Not differentiable: see `derivatives`."""
     plan = make_plan(graph, problem.scores, problem.counting, problem.temperature)
     lanes, dtype = num_lanes(problem), problem.temperature.dtype
-    is_cold = sum(abs(finite(x)).sum((0, 1)) for x in problem.start.values()) == 0
+    is_cold = sum(lane_sum(abs(finite(x))) for x in problem.start.values()) == 0
 
     def each(value: Any, dtype: Any = dtype) -> Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (lanes,))

@@ -12,8 +12,9 @@ from jax import Array
 
 from latentsp.graphs.graph import Graph, Phase, Port
 from latentsp.inference.counting import Counting, plus_factors
+from latentsp.inference.elementary import largest
 from latentsp.inference.scores import Scores
-from latentsp.inference.semirings import finite, fold, peak, per_row
+from latentsp.inference.semirings import finite, peak, per_row
 from latentsp.inference.structured import Counts, Factors
 from latentsp.pytree import pytree
 
@@ -56,11 +57,7 @@ class Plan:
 
 def _extreme(values: Array) -> Array:
     """(rows, lanes): the maximum over the state axes."""
-    if values.ndim > 4:
-        values = values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1])
-    while values.ndim > 2:
-        values = fold(jnp.maximum, values, values.ndim - 2).squeeze(-2)
-    return values
+    return largest(values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1]))[:, 0]
 
 
 def _plan_port(

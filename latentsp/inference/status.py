@@ -63,7 +63,7 @@ def is_concrete(*trees: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def report(status: jax.Array, where: str) -> None:
+def report(status: ArrayLike, where: str) -> None:
     """Raise for a bad value and warn for any other trouble, unless the status is traced."""
     if not is_concrete(status):
         return

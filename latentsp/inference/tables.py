@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from latentsp.graphs.graph import UNARY, Axes, Graph
-from latentsp.inference.semirings import Probabilities, Semiring
+from latentsp.inference.elementary import MAX_UNROLLED
+from latentsp.inference.semirings import LogDomain, Probabilities, Semiring
 from latentsp.pytree import pytree, static
 
 
@@ -46,6 +47,16 @@ def resize(x: Array, shape: Axes, fill: float = 0) -> Array:
     return lax.pad(x, jnp.array(fill, x.dtype), [(0, 0, 0), *change, *rest])
 
 
+def _matrix_times_vector(ring: Semiring, matrix: Array, vector: Array) -> Array:
+    size = vector.shape[1]
+    if isinstance(ring, Probabilities) and matrix.shape[3:] == (1,) and (size > MAX_UNROLLED or (size > 4 and vector.shape[2] == 1)):
+        return jnp.einsum("rkj,rjl->rkl", matrix[..., 0], vector, precision="highest")
+    if size > MAX_UNROLLED or (isinstance(ring, LogDomain) and size > 2):
+        return ring.total(ring.times(matrix, vector[:, None]), 2)
+    # Slicing before multiplying keeps XLA from storing the K² products.
+    return ring.plus(*(ring.times(matrix[:, :, j], vector[:, j, None]) for j in range(size)))
+
+
 @pytree
 class Table:
     """Dense scores."""
@@ -73,11 +84,10 @@ class Table:
 
     def message(self, ring: Semiring, others: Incoming, layout: Layout, target: Child) -> Array:
         """μ: the joint scores given the `others`, totalled onto the target's states."""
-        lanes = others[UNARY].shape[3:]
-        is_matrix = len(self.shape) == 2 and target.axes == (0,) and self.shape[1] > 4
-        if is_matrix and isinstance(ring, Probabilities) and lanes == (1,):
-            vector = resize(others[UNARY][:, 0], self.shape[1:])
-            result = jnp.einsum("rkj,rjl->rkl", self.values[..., 0], vector, precision="highest")
+        if len(self.shape) == 2 and list(layout) == [UNARY]:
+            matrix = self.values.swapaxes(1, 2) if target.axes == (1,) else self.values
+            result = _matrix_times_vector(ring, matrix, resize(others[UNARY][:, 0], matrix.shape[2:3]))
+            lanes = result.shape[2:]
         else:
             terms = self.joint(ring, others, layout)
             kept = len(target.axes)

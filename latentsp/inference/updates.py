@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from latentsp.graphs.graph import UNARY, Graph, Phase, Port
-from latentsp.inference.batching import any_in_batch
+from latentsp.inference.batching import any_in_batch, lane_sum
+from latentsp.inference.elementary import largest, negative_exp, positive_log, summed
 from latentsp.inference.plan import LayerPlan, PhasePlan, Plan, PortPlan
 from latentsp.inference.semirings import (
     LogDomain,
@@ -22,9 +23,7 @@ from latentsp.inference.semirings import (
     Semiring,
     entropy,
     finite,
-    fold,
     peak,
-    positive_log,
     soft_maximum,
     softmax,
 )
@@ -64,6 +63,7 @@ def mu(
     sources = graph.sweep.slots[port.group] if group.is_wide else pick(port.sources)
     others = {layer: lam[layer].at[slots].get(**_IN_BOUNDS) for layer, slots in sources.items()}
     t = arithmetic.temperature * pick(plan.counting)
+    sharpness = 1 / t  # outside the switch, so that XLA can move it out of the loop
 
     def contract(ring: Semiring, factors: Factors, incoming: Incoming) -> Array:
         if not group.is_wide:
@@ -90,7 +90,7 @@ def mu(
 
     def with_probabilities() -> Array:
         assert plan.exponentials is not None
-        weights = {UNARY: jnp.exp(normalised()[UNARY] * (1 / t)[:, None, None])}
+        weights = {UNARY: negative_exp(normalised()[UNARY] * sharpness[:, None, None])}
         mass = contract(Probabilities(), plan.exponentials, weights)
         return t[:, None] * positive_log(mass)
 
@@ -117,6 +117,7 @@ class _Block:
 
     layer: str
     plan: LayerPlan
+    nodes: Array
     owners: Array
     mus: Array
     start: Array | int
@@ -142,7 +143,7 @@ def _blocks(
         ports = [pair for pair in zip(phase.ports, plan.ports, strict=True) if pair[0].layer == layer]
         mus = jnp.concatenate([lam[layer][:0], *(mu(graph, *pair, pick, lam, arithmetic) for pair in ports)])
         start = starts[layer] + step * len(mus)
-        yield _Block(layer, pick(plan.layers[layer]), pick(phase.owners[layer]), mus, start)
+        yield _Block(layer, pick(plan.layers[layer]), *pick((phase.nodes[layer], phase.owners[layer])), mus, start)
 
 
 def _over_steps(
@@ -181,9 +182,19 @@ def sweep(
     """Update every message once. `relaxation` is the share of each update to take."""
 
     def update(lam: Lambdas, block: _Block) -> tuple[Lambdas, None]:
-        new = new_lambda(block.plan, block.owners, block.mus)
-        if relaxation is not None:
-            new += (relaxation - 1) * (finite(new) - finite(block.read(lam)))
+        def plain() -> Array:
+            return new_lambda(block.plan, block.owners, block.mus)
+
+        def damped(share: Array) -> Array:
+            new = plain()
+            return jnp.where(new > -jnp.inf, share * new + (1 - share) * block.read(lam), new)
+
+        if relaxation is None:
+            new = plain()
+        elif len(relaxation) > 1:
+            new = damped(relaxation)
+        else:  # with one lane, XLA vectorises the update only if it is kept apart from the write
+            new = lax.cond(any_in_batch(relaxation < 1), damped, lambda _: plain(), relaxation)
         stored = lax.dynamic_update_slice_in_dim(lam[block.layer], new, block.start, 0, allow_negative_indices=False)
         return lam | {block.layer: stored}, None
 
@@ -217,13 +228,14 @@ def measure(graph: Graph, plan: Plan, lam: Lambdas, arithmetic: Arithmetic) -> M
     def read(lam: Lambdas, block: _Block) -> tuple[Lambdas, tuple]:
         own = block.read(lam)
         beliefs, rest = node_beliefs(plan, block, own, temperature)
-        node_value = fold(jnp.add, beliefs * finite(rest))[:, 0]
+        node_value = summed(beliefs * finite(rest))[:, 0]
         node_value += temperature * block.plan.own * entropy(beliefs)
-        node_value = jnp.where(fold(jnp.maximum, rest)[:, 0] > -jnp.inf, node_value, -jnp.inf)
+        node_value = jnp.where(largest(rest)[:, 0] > -jnp.inf, node_value, -jnp.inf)
+        node_value = jnp.where(block.nodes[:, None] >= 0, node_value, 0)
         joint, t = own + block.mus, temperature * block.plan.slot
-        gap = fold(jnp.maximum, abs(softmax(joint, t) - beliefs.at[block.owners].get(**_IN_BOUNDS)))
+        gap = largest(abs(softmax(joint, t) - beliefs.at[block.owners].get(**_IN_BOUNDS)))
         gap = jnp.where((block.owners < len(beliefs) - 1)[:, None], gap[:, 0], 0)
-        return lam, (beliefs, node_value, soft_maximum(joint, t)[:, 0], gap.max(0, initial=0))
+        return lam, (beliefs, node_value, soft_maximum(joint, t)[:, 0], jnp.maximum(largest(gap, 0)[0], 0))
 
     def merged(parts: tuple[Array, ...]) -> Array:
         return jnp.concatenate([part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]) for part in parts])
@@ -232,11 +244,11 @@ def measure(graph: Graph, plan: Plan, lam: Lambdas, arithmetic: Arithmetic) -> M
     for layer, outputs in _over_steps(graph, plan, lam, arithmetic, read)[1].items():
         stacked, node_values, slot_values, layer_gaps = zip(*outputs, strict=True)
         beliefs[layer] = merged(stacked)[graph.sweep.places[layer]]
-        value = value + merged(node_values)[graph.sweep.places[layer]].sum(0)
+        value = value + lane_sum(merged(node_values))
         gaps += layer_gaps
         for name in graph.factors if layer == UNARY else ():
             totals = merged(slot_values)[graph.sweep.slots[name][UNARY][:, 0]]
-            value = value + jnp.where(graph.groups[name].outer[:, None], totals, 0).sum(0)
+            value = value + lane_sum(jnp.where(graph.groups[name].outer[:, None], totals, 0))
     return Measurement(beliefs, value, jnp.concatenate(gaps).max(0))
 
 
