@@ -12,11 +12,10 @@ from latentsp.inference.evidence import check_evidence
 from latentsp.inference.potentials import (
     Potentials,
     check_potentials,
-    expand,
+    as_table,
     raise_on_bad_scores,
 )
 from latentsp.inference.status import is_concrete
-from latentsp.inference.structured import Structured, as_factors, parameters
 
 Scope = tuple[int, ...]
 
@@ -41,11 +40,8 @@ def host_model(graph: Graph, potentials: Potentials, evidence: Any, max_entries:
             )
         raise_on_bad_scores(graph, checked)
         arrays = {name: np.zeros(shape) for name, shape in graph.shapes.items()}
-        for name, potential in expand(graph, checked).items():
-            if isinstance(potential, Structured):
-                factors = as_factors(potential, parameters(potential))
-                potential = factors.dense(graph.groups[name].shape)
-            arrays[name][:] = potential
+        for name, potential in checked.items():
+            arrays[name][:] = as_table(graph.shapes[name], potential)
 
     padding = np.asarray(graph.num_states) == 0
     evidence = check_evidence(graph, evidence)

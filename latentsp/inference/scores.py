@@ -43,7 +43,7 @@ def _group_factors(graph: Graph, name: str, potentials: Potentials) -> Factors:
         return Counts(jnp.zeros((1, 1), dtype))
     potential = potentials[name] if name in potentials else jnp.zeros(group.shape, dtype)
     (values,) = jax.tree.leaves(potential)
-    if values.ndim == len(row_shape(graph, name, potential)):
+    if values.ndim == len(row_shape(graph.shapes[name], potential)):
         values = jnp.where(jnp.any(group.real), values[None], 0)
     else:
         values = jnp.where(per_row(group.real, values), values, 0)

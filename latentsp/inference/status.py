@@ -15,12 +15,13 @@ class Status(enum.IntEnum):
     OK = 0
     NOT_CONVERGED = 1
     STALLED = 2
-    NO_LABELLING = 3
-    INFEASIBLE = 4
-    NOT_FINITE = 5
-    BAD_SCORES = 6
-    BAD_LABELS = 7
-    BAD_SETTING = 8
+    INTERRUPTED = 3
+    NO_LABELLING = 4
+    INFEASIBLE = 5
+    NOT_FINITE = 6
+    BAD_SCORES = 7
+    BAD_LABELS = 8
+    BAD_SETTING = 9
 
     @property
     def advice(self) -> str:
@@ -37,6 +38,7 @@ _ADVICE = {
         "training stopped because no step lowers the objective while the messages have not "
         'converged: raise sweeps_per_step or the temperature, or try counting="uniform"'
     ),
+    Status.INTERRUPTED: "interrupted: this is the last finished step, and its state can resume",
     Status.NO_LABELLING: "no feasible labelling was found, although one may exist",
     Status.INFEASIBLE: "infeasible: the -inf scores and the evidence forbid every labelling",
     Status.NOT_FINITE: "the objective or its gradient is not finite: lower the learning rate",

@@ -1,0 +1,133 @@
+"""Losses for one example, to differentiate in anyone's training loop."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array
+
+from latentsp.graphs.graph import Graph
+from latentsp.inference.counting import CountingOption
+from latentsp.inference.evidence import check_evidence
+from latentsp.inference.infer import DEFAULT_SOLVER, poison, raise_or_warn
+from latentsp.inference.potentials import Potentials, check_potentials
+from latentsp.inference.solver import Messages, Solver, check_messages
+from latentsp.learning.task_loss import TaskLossOption
+from latentsp.learning.terms import Criterion, Term, check_criterion, term
+from latentsp.pytree import pytree
+
+TRUNCATED = Solver(unroll=10)
+
+
+@pytree
+class LossInfo:
+    """The second result of `loss_with_messages`.
+
+    Attributes:
+        messages: opaque; pass them back on the next visit to this example.
+        status: a `Status` value.
+    """
+
+    messages: tuple[Messages, Messages]
+    status: Array
+
+
+def loss(
+    graph: Graph,
+    potentials: Potentials,
+    labels: Any,
+    *,
+    temperature: Any = 1.0,
+    counting: CountingOption = None,
+    task_loss: TaskLossOption = None,
+    solver: Solver = DEFAULT_SOLVER,
+    clamped_counting: CountingOption = None,
+    clamped_loss: TaskLossOption = None,
+    hidden_temperature: Any = None,
+) -> Array:
+    """One example's term of Program 1: A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ).
+
+    Bad values raise when they are concrete; under `jit` the loss and its gradient are NaN, and
+    `loss_with_messages` gives the status.
+
+    Args:
+        graph, potentials, temperature, counting, solver: as for `infer`.
+        labels: (N,) states with -1 for unknown, or an (N, K) mask of the allowed states.
+        task_loss: ℓ. None; "hamming", 1 for each variable in a state that its label rules out;
+            a (K, K) matrix of costs, indexed by label and then state; or a function from the
+            labels to potentials.
+        clamped_counting: ĉ, by default `counting`.
+        clamped_loss: ℓᶜ, in the same forms as `task_loss`.
+        hidden_temperature: a temperature, no lower than `temperature`, for the variables with no
+            label. With `temperature=0`, a value of 1 gives the marginal structured SVM.
+
+    >>> from latentsp import chain
+    >>> round(float(loss(chain(3, 2), {}, [0, -1, 1])), 4)  # ln 8 − ln 2
+    1.3863
+    """
+    options = clamped_counting, clamped_loss, hidden_temperature
+    criterion = check_criterion(graph, temperature, counting, task_loss, solver, *options)
+    return _checked(graph, potentials, labels, criterion, None, "loss").value
+
+
+def loss_with_messages(
+    graph: Graph,
+    potentials: Potentials,
+    labels: Any,
+    messages: tuple[Messages, Messages] | None = None,
+    *,
+    temperature: Any = 1.0,
+    counting: CountingOption = None,
+    task_loss: TaskLossOption = None,
+    solver: Solver = DEFAULT_SOLVER,
+    clamped_counting: CountingOption = None,
+    clamped_loss: TaskLossOption = None,
+    hidden_temperature: Any = None,
+) -> tuple[Array, LossInfo]:
+    """`loss`, starting from the `messages` of an earlier call. Use it with `has_aux=True`.
+
+    With a few sweeps for each call, this blends inference into your own training loop.
+    """
+    options = clamped_counting, clamped_loss, hidden_temperature
+    criterion = check_criterion(graph, temperature, counting, task_loss, solver, *options)
+    result = _checked(graph, potentials, labels, criterion, messages, "loss_with_messages")
+    return result.value, LossInfo(result.messages, result.status)
+
+
+def marginal_loss(
+    graph: Graph,
+    potentials: Potentials,
+    labels: Any,
+    *,
+    temperature: Any = 1.0,
+    counting: CountingOption = None,
+    solver: Solver = TRUNCATED,
+) -> Array:
+    """−Σ log b_i(label_i) over the labelled variables, differentiated through inference.
+
+    This trains for the approximate marginals that prediction will use (Domke, 2013). Predict with
+    the same solver.
+    """
+    criterion = replace(check_criterion(graph, temperature, counting, None, solver), is_marginal=True)
+    return _checked(graph, potentials, labels, criterion, None, "marginal_loss").value
+
+
+def _checked(
+    graph: Graph, potentials: Potentials, labels: Any, criterion: Criterion, messages: Any, where: str
+) -> Term:
+    if labels is None:
+        raise ValueError(f"{where} needs labels; use -1 for each unknown one")
+    potentials, labels = check_potentials(graph, potentials), check_evidence(graph, labels, "labels")
+    if messages is not None and not (isinstance(messages, tuple) and len(messages) == 2):
+        raise TypeError("messages must come from an earlier call of loss_with_messages")
+    warm = tuple(check_messages(graph, half) for half in messages or (None, None))
+    extras = criterion.extra_potentials(graph.shapes, jax.numpy.asarray(labels))
+    result = _term(graph, potentials, extras, labels, replace(criterion, task_loss=None, clamped_loss=None), warm)
+    raise_or_warn(result.status, where, graph, potentials)
+    return result
+
+
+@jax.jit
+def _term(*arguments: Any) -> Term:
+    result = term(*arguments)
+    return result._replace(value=poison(result.status, result.value))

@@ -1,0 +1,158 @@
+"""The sum of the examples' terms, and its gradient."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from latentsp.graphs.graph import Graph
+from latentsp.inference.status import Status, flag, worst
+from latentsp.learning import minibatch, sharding
+from latentsp.learning.dataset import Batch, Bucket, Dataset
+from latentsp.learning.mapping import Model, map_bucket, pad_labels, pad_potentials
+from latentsp.learning.terms import Criterion, Term, cold_messages, term
+from latentsp.pytree import pytree, static
+
+Store = tuple[tuple[Any, ...], ...]  # for each batch of each bucket, its examples' messages
+
+
+class Evaluation(NamedTuple):
+    value: Array  # without the regulariser
+    gradient: Any
+    status: Array
+
+
+class Visit(NamedTuple):
+    """New messages for some rows of a batch, not yet stored."""
+
+    rows: Array | None  # None for all; -1 for none
+    messages: Any
+
+
+@pytree
+class Objective:
+    """Program 1 without its regulariser."""
+
+    criteria: tuple[Criterion, ...]  # one for each bucket
+    model: Model = static()
+    sizes: tuple[int, ...] = static()  # of the batches, before sharding
+    batch_size: int | None = static()
+    keep_messages: bool = static()
+    mesh: Mesh | None = static()
+
+    def cold_store(self, data: Dataset) -> Store:
+        def zeros(bucket: Bucket, batch: Batch) -> Any:
+            criterion = self.criteria[data.buckets.index(bucket)]
+            cold = cold_messages(bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float))
+            return jax.tree.map(lambda x: jnp.zeros((len(batch), *x.shape), x.dtype), cold) if self.keep_messages else None
+
+        return sharding.map_batches(zeros, data)
+
+    def no_visits(self, data: Dataset, store: Store) -> Store:
+        """Visits that change nothing when they are stored."""
+        if self.batch_size is None:
+            return sharding.map_batches(lambda _, __, messages: Visit(None, messages), data, store)
+        devices = sharding.num_devices(self.mesh)
+        shares = iter(minibatch.shares(list(self.sizes), self.batch_size))
+
+        def nothing(bucket: Bucket, batch: Batch, messages: Any) -> Visit:
+            size = devices * next(shares).capacity_per_device(devices)
+            return Visit(jnp.full(size, -1, jnp.int32), jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), messages))
+
+        return sharding.map_batches(nothing, data, store)
+
+    def remember(self, data: Dataset, store: Store, visits: Store) -> Store:
+        def write(bucket: Bucket, batch: Batch, old: Any, visit: Visit) -> Any:
+            if visit.rows is None:
+                return visit.messages
+            options: dict = {"mode": "drop", "wrap_negative_indices": False}
+            return jax.tree.map(lambda x, new: x.at[visit.rows].set(new, **options), old, visit.messages)
+
+        def local(data: Dataset, pair: tuple, _: tuple) -> tuple:
+            return sharding.map_batches(write, data, *pair), ()
+
+        return sharding.spread(local, self.mesh, data)(data, (store, visits), ())[0]
+
+    def evaluate(
+        self, data: Dataset, store: Store, params: Any, temperature: Array, key: Array | None, step: Array
+    ) -> tuple[Evaluation, Store]:
+        """The value and gradient on this step's examples, and the visits to them."""
+
+        def local(data: Dataset, store: Store, common: tuple) -> tuple[Store, Evaluation]:
+            criteria, params, temperature, key, step = common
+            criteria = tuple(criterion.at_temperature(temperature) for criterion in criteria)
+            rows = sharding.map_batches(lambda *_: None, data)
+            if self.batch_size is not None:
+                data, store, rows = self._choose(data, store, jax.random.fold_in(key, 0), step)
+            if key is not None:
+                key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
+            (value, (status, messages)), gradient = jax.value_and_grad(self._total, has_aux=True)(params, criteria, data, store, key)
+            if self.mesh is not None:
+                value, gradient = lax.psum((value, gradient), sharding.AXIS)
+                status = lax.pmax(status, sharding.AXIS)
+            visits = sharding.map_batches(lambda _, __, *visit: Visit(*visit), data, rows, messages)
+            return visits, Evaluation(value, gradient, status)
+
+        common = self.criteria, params, temperature, key, step
+        visits, evaluation = sharding.spread(local, self.mesh, data)(data, store, common)
+        return evaluation, visits
+
+    def _choose(self, data: Dataset, store: Store, key: Array, step: Array) -> tuple[Dataset, Store, Store]:
+        """This device's part of the minibatch, weighted to stand for the whole data set."""
+        assert self.batch_size is not None
+        total, devices, batch_size = sum(self.sizes), sharding.num_devices(self.mesh), self.batch_size
+        cursor = minibatch.cursor_at(step, total, batch_size)
+        shares = enumerate(minibatch.shares(list(self.sizes), batch_size))
+
+        def pick(*_: Any) -> Array:
+            index, share = next(shares)
+            rows = minibatch.draw(jax.random.fold_in(key, index), share, total, batch_size, cursor)
+            if devices == 1:
+                return rows
+            mine = (rows >= 0) & (rows % devices == lax.axis_index(sharding.AXIS))
+            (places,) = jnp.nonzero(mine, size=share.capacity_per_device(devices), fill_value=-1)
+            return jnp.where(places >= 0, rows[places] // devices, -1)
+
+        def take(_: Bucket, batch: Batch, rows: Array) -> Batch:
+            chosen = jax.tree.map(lambda x: x[rows], batch)
+            return replace(chosen, weights=jnp.where(rows >= 0, chosen.weights * (total / batch_size), 0))
+
+        rows = sharding.map_batches(pick, data)
+        store = sharding.map_batches(lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows)
+        return sharding.with_batches(data, sharding.map_batches(take, data, rows)), store, rows
+
+    def _total(
+        self, params: Any, criteria: tuple[Criterion, ...], data: Dataset, store: Store, key: Array | None
+    ) -> tuple[Array, tuple[Array, Store]]:
+        total, statuses, messages = jnp.zeros((), float), [], []
+        for bucket, criterion, stored in zip(data.buckets, criteria, store, strict=True):
+            terms = _bucket_terms(bucket, self.model, params, key, criterion, stored)
+            for batch, result in zip(bucket.batches, terms, strict=True):
+                counts, weights = batch.weights > 0, batch.weights.astype(total.dtype)
+                total += jnp.where(counts, weights * result.value.astype(total.dtype), 0).sum()
+                statuses.append(jnp.where(counts, result.status, 0).max())
+                statuses.append(flag(~jnp.all((weights >= 0) & (weights < jnp.inf)), Status.BAD_SETTING))
+            kept = (jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None for t in terms)
+            messages.append(tuple(kept))
+        return total, (worst(*statuses), tuple(messages))
+
+
+def _bucket_terms(
+    bucket: Bucket, model: Model, params: Any, key: Array | None, criterion: Criterion, stored: tuple
+) -> list[Term]:
+    padded = bucket.graph(0).shapes
+
+    def prepare(example: Batch, messages: Any) -> tuple:
+        assert example.labels is not None
+        extras = criterion.extra_potentials(own := dict(example.shapes), example.labels)
+        return tuple(pad_potentials(own, padded, x) for x in extras), pad_labels(example.labels, padded), messages
+
+    def finish(graph: Graph, potentials: dict, prepared: tuple) -> Term:
+        extras, labels, messages = prepared
+        messages = messages or cold_messages(graph, criterion, bucket.is_complete, jnp.result_type(float))
+        return term(graph, potentials, extras, labels, criterion, messages, bucket.is_complete)
+
+    return map_bucket(bucket, model, params, key, stored, prepare, finish)

@@ -1,0 +1,140 @@
+"""Run inference on every example of a data set."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import Array
+from jax.sharding import Mesh
+
+from latentsp.graphs.graph import Graph
+from latentsp.inference import engine
+from latentsp.inference.counting import CountingOption
+from latentsp.inference.decode import decode_checked
+from latentsp.inference.engine import Settings
+from latentsp.inference.evidence import check_evidence, check_hidden
+from latentsp.inference.infer import DEFAULT_SOLVER, input_status
+from latentsp.inference.scores import build_scores
+from latentsp.inference.solver import Messages, Solver
+from latentsp.inference.status import is_concrete, report, worst
+from latentsp.learning import sharding
+from latentsp.learning.dataset import Batch, Bucket, Dataset, as_mask
+from latentsp.learning.mapping import Model, map_bucket
+
+
+def predict(
+    model: Model,
+    params: ArrayTree,
+    data: Dataset,
+    *,
+    joint: bool = False,
+    evidence: Sequence[Any] | None = None,
+    hidden: Sequence[Any] | None = None,
+    temperature: Any = 1.0,
+    counting: CountingOption = None,
+    solver: Solver = DEFAULT_SOLVER,
+    mesh: Mesh | None = None,
+) -> list[np.ndarray]:
+    """For each example, each variable's likeliest state. The data set's labels are ignored.
+
+    Args:
+        model, params, data, mesh: as for `train`.
+        joint: give the best labelling instead, as `decode` does. Temperature 0 implies it.
+        evidence: known labels for each example, in the form of `dataset`'s.
+        hidden: for each example, an (N,) mask of variables to sum out; implies `joint`.
+        temperature, counting, solver: as for `infer`.
+    """
+    if joint or hidden is not None or (is_concrete(temperature) and temperature == 0):
+        return _predict(model, params, data, "joint", evidence, hidden, (1.0, counting, solver), mesh)
+    return _predict(model, params, data, "likeliest", evidence, None, (temperature, counting, solver), mesh)
+
+
+def predict_marginals(
+    model: Model,
+    params: ArrayTree,
+    data: Dataset,
+    *,
+    evidence: Sequence[Any] | None = None,
+    temperature: Any = 1.0,
+    counting: CountingOption = None,
+    solver: Solver = DEFAULT_SOLVER,
+    mesh: Mesh | None = None,
+) -> list[np.ndarray]:
+    """For each example, its variables' (N, K) marginals. The arguments are as for `predict`."""
+    return _predict(model, params, data, "marginals", evidence, None, (temperature, counting, solver), mesh)
+
+
+def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
+    """Each example's number of variables, before the data set padded it."""
+    return np.asarray(bucket.sizes)[np.asarray(batch.graph_ids)]
+
+
+def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
+    """One batch's evidence and hidden masks, in the bucket's shapes."""
+    size, states = bucket.graph(0).shapes["unary"]
+    allowed = None if evidence is None else np.ones((len(batch), size, states), bool)
+    summed = None if hidden is None else np.zeros((len(batch), size), bool)
+    if evidence is None and hidden is None:
+        return None, None
+    graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
+    examples = zip(batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True)
+    for row, (index, graph_id, own) in enumerate(examples):
+        graph = replace(graphs[graph_id], num_states=graphs[graph_id].num_states[:own])
+        if allowed is not None and evidence[index] is not None:
+            given = check_evidence(graph, evidence[index], f"evidence of example {index}")
+            allowed[row, :own] = as_mask(given, states)
+        if summed is not None and hidden[index] is not None:
+            summed[row, :own] = check_hidden(graph, hidden[index])
+    return allowed, summed
+
+
+def _predict(
+    model: Model, params: Any, data: Dataset, task: str, evidence: Any, hidden: Any, options: tuple, mesh: Mesh | None
+) -> list[np.ndarray]:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
+    for name, values in {"evidence": evidence, "hidden": hidden}.items():
+        if values is not None and len(values) != len(data):
+            raise ValueError(f"{name} must have one entry for each of the {len(data)} examples; got {len(values)}")
+    mesh = sharding.local_mesh(mesh)
+    masks = sharding.map_batches(lambda *pair: sharding.deal(_stack_masks(*pair, evidence, hidden), mesh), data)
+    dealt, params = sharding.deal_dataset(data, mesh), sharding.replicate(params, mesh)
+    answers: list = [None] * len(data)
+    statuses = []
+    for bucket, placed, own_masks in zip(data.buckets, dealt.buckets, masks, strict=True):
+        settings = replace(engine.check_settings(bucket.graph(0), *options), first_order=True)
+        results = _predict_bucket(Dataset((placed,)), own_masks, params, settings, model, task, mesh)
+        for batch, result in zip(bucket.batches, results, strict=True):
+            values, status = sharding.collect(result, len(batch), mesh)
+            values = np.asarray(values) if is_concrete(values) else values
+            statuses.append(status.max())
+            for index, row, size in zip(np.asarray(batch.ids), values, _own_size(bucket, batch), strict=True):
+                answers[index] = row[:size]
+    report(worst(*statuses), "predict")
+    return answers
+
+
+@functools.partial(jax.jit, static_argnames=("model", "task", "mesh"))
+def _predict_bucket(data: Dataset, masks: tuple, params: Any, settings: Settings, model: Model, task: str, mesh: Mesh | None) -> list:
+    def local(data: Dataset, masks: tuple, common: tuple) -> tuple:
+        params, settings = common
+
+        def finish(graph: Graph, potentials: dict, masks: tuple) -> tuple[Array, Array]:
+            allowed, hidden = masks
+            if task == "joint":
+                best, _ = decode_checked(graph, potentials, allowed, settings, hidden)
+                return best.labels, best.status
+            scores = build_scores(graph, potentials, allowed)
+            solution = engine.solve(graph, scores, settings, Messages({}))
+            beliefs = engine.unary_beliefs(graph, scores, settings, solution)
+            status = worst(input_status(graph, potentials, None, settings), engine.solution_status(solution))
+            return beliefs if task == "marginals" else beliefs.argmax(1).astype(jnp.int32), status
+
+        return map_bucket(data.buckets[0], model, params, None, masks, lambda _, own: own, finish), ()
+
+    return sharding.spread(local, mesh, data)(data, masks, (params, settings))[0]

@@ -1,0 +1,97 @@
+"""Step 3 of Program 2, as a dialogue: a stepper asks for an evaluation, and is told the result.
+
+So the objective is compiled once, whatever the stepper does with it, and the same stepper serves a
+jitted loop and a loop on the host. This module has the protocol and the stepper for optax.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from latentsp.inference.status import Status, flag, worst
+from latentsp.learning.objective import Evaluation
+from latentsp.learning.penalty import Penalty
+from latentsp.pytree import pytree, static
+
+
+class Request(NamedTuple):
+    params: Any
+    temperature: Array
+    is_next_step: Array  # False while the starting point is being evaluated
+    scratch: Any = None  # handed back to `tell`
+
+
+class Verdict(NamedTuple):
+    keeps_messages: Array | bool
+    has_value: Array  # a step has ended, or the starting point is evaluated
+    value: Array  # of Program 1
+    is_finished: Array
+    status: Array
+
+
+class Stepper(Protocol):
+    """A *memory* outlasts a call of `train`. A *search* adds what one evaluation can recompute."""
+
+    def new_memory(self, params: Any) -> Any: ...
+    def begin(self, params: Any, memory: Any) -> Any: ...
+    def ask(self, search: Any, value_fn: Callable | None) -> Request: ...
+    def tell(self, search: Any, request: Request, evaluation: Evaluation) -> tuple[Any, Verdict]: ...
+
+
+def select(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def failure(value: Array, gradient_size: Array, status: Array) -> Array:
+    """The status that makes an evaluation unusable, or OK."""
+    not_finite = flag(~jnp.isfinite(value + gradient_size), Status.NOT_FINITE)
+    return jnp.where(status >= Status.INFEASIBLE, status, not_finite)
+
+
+class OptaxSearch(NamedTuple):
+    params: Any
+    memory: Any
+    value: Array
+    gradient: Any
+    has_begun: Array
+
+
+@pytree
+class OptaxStepper:
+    penalty: Penalty
+    temperature: Array
+    optimizer: optax.GradientTransformation = static()
+
+    def new_memory(self, params: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(params))
+
+    def begin(self, params: Any, memory: Any) -> OptaxSearch:
+        return OptaxSearch(params, memory, jnp.zeros((), float), jax.tree.map(jnp.zeros_like, params), jnp.array(False))
+
+    def ask(self, search: OptaxSearch, value_fn: Callable | None) -> Request:
+        def advance() -> tuple[Any, Any]:
+            extras = {"value": search.value, "grad": search.gradient}
+            if value_fn is not None:  # for optimizers that search along a line
+                extras["value_fn"] = lambda w: value_fn(w) + self.penalty.value(w)
+            optimizer = optax.with_extra_args_support(self.optimizer)
+            updates, memory = optimizer.update(search.gradient, search.memory, search.params, **extras)
+            moved = self.penalty.project(search.params, search.gradient, optax.apply_updates(search.params, updates))
+            return moved, jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, search.memory)
+
+        params, memory = jax.lax.cond(search.has_begun, advance, lambda: (search.params, search.memory))
+        return Request(params, self.temperature, search.has_begun, memory)
+
+    def tell(self, search: OptaxSearch, request: Request, evaluation: Evaluation) -> tuple[OptaxSearch, Verdict]:
+        params, penalty = request.params, self.penalty
+        value = evaluation.value + penalty.value(params)
+        gradient = penalty.steepest(params, penalty.add_smooth_gradient(params, evaluation.gradient))
+        problem = failure(value, optax.tree.norm(gradient, 1).astype(value.dtype), evaluation.status)
+        failed = problem != Status.OK
+        # Scores that were sound at the start and are no longer have diverged.
+        problem = jnp.where(failed & search.has_begun & (problem == Status.BAD_SCORES), Status.NOT_FINITE, problem)
+        new = select(failed, search, OptaxSearch(params, request.scratch, value, gradient, jnp.array(True)))
+        return new, Verdict(True, ~(failed & search.has_begun), value, failed, worst(problem))
