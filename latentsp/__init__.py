@@ -1,5 +1,6 @@
 """Learn and predict structured outputs on any discrete graphical model, with hidden labels."""
 
+from latentsp.cli.plots import plot_beliefs, plot_objective
 from latentsp.graphs.builders import chain, factor_graph, grid
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.padding import pad_graphs
@@ -11,6 +12,7 @@ from latentsp.inference.sampling import k_best, sample
 from latentsp.inference.solver import Solver
 from latentsp.inference.status import Status, StatusWarning
 from latentsp.inference.structured import Cardinality, Potts, TruncatedLinear
+from latentsp.io.checkpoint import load, save
 from latentsp.io.uai import read_uai, write_uai
 from latentsp.io.uai_queries import read_evidence, read_query, write_evidence
 from latentsp.learning.chunks import chunked
@@ -42,11 +44,14 @@ __all__ = [
     "infer",
     "k_best",
     "linear",
+    "load",
     "loss",
     "loss_with_messages",
     "marginal_loss",
     "pad_graphs",
     "perturb",
+    "plot_beliefs",
+    "plot_objective",
     "predict",
     "predict_marginals",
     "read_evidence",
@@ -54,6 +59,7 @@ __all__ = [
     "read_uai",
     "region_graph",
     "sample",
+    "save",
     "split_labels",
     "train",
     "write_evidence",

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.evidence import check_hidden
-from latentsp.inference.host_model import HostModel, Scope, host_model
+from latentsp.inference.host_model import HostModel, Scope, TooLargeError, host_model
 from latentsp.inference.ordering import choose_order
 from latentsp.inference.potentials import Potentials
 from latentsp.inference.status import Status, report
@@ -17,10 +17,6 @@ from latentsp.pytree import pytree
 MAX_AXES = 32
 MAX_VARIABLES = 50_000
 DEFAULT_MAX_BYTES = 4 * 2**30
-
-
-class TooLargeError(ValueError):
-    """Elimination would need more memory than allowed."""
 
 
 @pytree

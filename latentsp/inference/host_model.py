@@ -20,6 +20,10 @@ from latentsp.inference.status import is_concrete
 Scope = tuple[int, ...]
 
 
+class TooLargeError(ValueError):
+    """The model needs more memory than allowed."""
+
+
 @dataclass(frozen=True)
 class HostModel:
     num_states: list[int]  # padding has one state
@@ -34,7 +38,7 @@ def host_model(graph: Graph, potentials: Potentials, evidence: Any, max_entries:
     with jax.enable_x64():
         checked = check_potentials(graph, potentials)
         if (entries := sum(map(math.prod, graph.shapes.values()))) > max_entries:
-            raise ValueError(
+            raise TooLargeError(
                 f"as dense tables the model has 2^{math.log2(entries):.0f} entries; "
                 f"the limit is {max_entries:,}"
             )

@@ -264,6 +264,8 @@ def _bucket(groups: list[list[_Example]], weights: Index, pad_inputs: bool) -> B
         labels = None if group[0].labels is None else stack_labels([e.labels for e in group], shapes)
         graph_ids = np.array([place[id(example.graph)] for example in group], np.int32)
         batches.append(Batch(inputs, labels, weights[ids], ids, graph_ids, tuple(shapes.items())))
-    graphs = jax.tree.map(lambda *x: np.stack(x), *padded) if len(padded) > 1 else padded[0]
-    sizes = np.array([graph.num_variables for graph in distinct.values()], np.int32)
+    # Rounding the number of graphs up lets similar data sets share a compilation.
+    spare = min(len(everyone), 1 << (len(padded) - 1).bit_length()) - len(padded)
+    graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded) if len(padded) > 1 else padded[0]
+    sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
     return Bucket(graphs, sizes, tuple(batches), len(padded) > 1, all(map(_is_complete, everyone)))

@@ -1,0 +1,170 @@
+"""One file format for parameters, training states and estimators. See docs/saving.md.
+
+A file is an uncompressed zip archive: `manifest.json` describes a tree, and each array is a member
+of raw little-endian bytes. Loading runs no code from the file.
+"""
+
+import dataclasses
+import importlib
+import json
+import math
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from latentsp.inference.structured import Cardinality, Potts, TruncatedLinear
+from latentsp.io.atomic import replacing
+from latentsp.io.tokens import PathLike
+from latentsp.learning.train import Fit
+from latentsp.learning.trainer import TrainState
+
+FORMAT, VERSION = "latentsp", 1
+_SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "frozenset": frozenset}
+_RECORDS: dict[str, Any] = {
+    "Fit": Fit,
+    "TrainState": TrainState,
+    "Potts": Potts,
+    "TruncatedLinear": TruncatedLinear,
+    "Cardinality": Cardinality,
+}
+# Looked up only when a file holds one, because they need scikit-learn.
+_ESTIMATORS = ("ChainCRF", "GraphCRF", "GridCRF", "HiddenCRF", "MultiLabelCRF")
+
+
+class _NeedsTemplate(ValueError):
+    """The file is sound, but `like` is missing or does not fit."""
+
+
+def _one_level(tree: Any) -> tuple[list, Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
+
+
+def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
+    def child(item: Any, step: Any) -> Any:
+        return _encode(item, arrays, f"{place}[{step!r}]")
+
+    name = type(value).__name__
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return {"key": child(jax.random.key_data(value), 0), "impl": str(jax.random.key_impl(value))}
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind in "OUS":
+            items = [child(item, i) for i, item in enumerate(array.ravel().tolist())]
+            return {"objects": items, "dtype": array.dtype.str, "shape": array.shape, "scalar": isinstance(value, np.generic)}
+        if array.dtype.names is None:
+            arrays.append(array.astype(array.dtype.newbyteorder("<"), copy=False))
+            kind = "jax" if isinstance(value, jax.Array) else "numpy" if array is value else "scalar"
+            return {"array": len(arrays) - 1, "dtype": array.dtype.name, "shape": array.shape, "kind": kind}
+    if type(value) is bytes:
+        return {"bytes": value.hex()}
+    if _SEQUENCES.get(name) is type(value):
+        return {name: [child(item, i) for i, item in enumerate(value)]}
+    if type(value) is dict:
+        return {"dict": [[child(key, key), child(item, key)] for key, item in value.items()]}
+    if _RECORDS.get(name) is type(value):
+        return {"record": name, "fields": {f.name: child(getattr(value, f.name), f.name) for f in dataclasses.fields(value)}}
+    if name in _ESTIMATORS and type(value).__module__.startswith("latentsp."):
+        return {"estimator": name, "fields": {key: child(item, key) for key, item in vars(value).items()}}
+    children, _ = _one_level(value)
+    if any(item is value for item in children):
+        raise TypeError(f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them")
+    return {"node": name, "children": [child(item, i) for i, item in enumerate(children)]}
+
+
+def save(path: PathLike, value: Any) -> None:
+    """Write parameters, a `Fit`, its state, a fitted estimator, or any pytree of them.
+
+    The file is replaced in one step: a crash or a failed write leaves the previous one whole.
+    """
+    arrays: list[np.ndarray] = []
+    manifest = json.dumps({"format": FORMAT, "version": VERSION, "value": _encode(value, arrays, "value")})
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr("manifest.json", manifest)
+        for index, array in enumerate(arrays):
+            archive.writestr(f"arrays/{index}", array.tobytes())
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:  # so memory is bounded by file size
+        raise zipfile.BadZipFile(f"{name} is compressed")
+    return archive.read(name)
+
+
+def _decode_array(node: dict, archive: zipfile.ZipFile, like: Any) -> Any:
+    dtype = jnp.dtype(node["dtype"]).newbyteorder("<")
+    array = np.frombuffer(_read(archive, f"arrays/{node['array']}"), dtype).reshape(node["shape"]).copy()
+    if hasattr(like, "shape") and tuple(like.shape) != array.shape:
+        raise _NeedsTemplate(f"it holds an array of shape {array.shape} where `like` has {like.shape}")
+    # Without jax_enable_x64, JAX would round a 64-bit array, so that one stays in NumPy.
+    if node["kind"] == "jax" and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return jnp.asarray(array)
+    return array[()] if node["kind"] == "scalar" else array
+
+
+def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
+    def child(item: Any, template: Any = None) -> Any:
+        return _decode(item, archive, template)
+
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        return _decode_array(node, archive, like)
+    if "key" in node:
+        return jax.random.wrap_key_data(child(node["key"]), impl=node["impl"])
+    if "objects" in node:
+        items = np.fromiter(map(child, node["objects"]), object, math.prod(node["shape"]))
+        array = items.astype(node["dtype"][1]).reshape(node["shape"])
+        return array[()] if node["scalar"] else array
+    if "bytes" in node:
+        return bytes.fromhex(node["bytes"])
+    if "dict" in node:
+        templates = like if isinstance(like, dict) else {}
+        return {(name := child(key)): child(item, templates.get(name)) for key, item in node["dict"]}
+    if "record" in node:
+        cls = _RECORDS[node["record"]]
+        templates = vars(like) if isinstance(like, cls) else {"params": like}
+        return cls(**{key: child(item, templates.get(key)) for key, item in node["fields"].items()})
+    if "estimator" in node and node["estimator"] in _ESTIMATORS:
+        estimator = getattr(importlib.import_module("latentsp.estimators"), node["estimator"])()
+        vars(estimator).update({key: child(item) for key, item in node["fields"].items()})
+        return estimator
+    if "node" in node:
+        parts, structure = _one_level(like)
+        if type(like).__name__ != node["node"] or len(parts) != len(node["children"]):
+            raise _NeedsTemplate(f"it holds a {node['node']}, so pass `like=` a value of the same structure")
+        return structure.unflatten(map(child, node["children"], parts))
+    ((kind, items),) = node.items()
+    fits = isinstance(like, list | tuple) and len(like) == len(items)
+    return _SEQUENCES[kind](map(child, items, like if fits else [None] * len(items)))
+
+
+def load(path: PathLike, *, like: Any = None) -> Any:
+    """Read what `save` wrote.
+
+    Args:
+        like: needed only if the value holds pytree classes of your own, such as named tuples or
+            Equinox modules: a value of the same structure. For a `Fit`, its parameters will do.
+    """
+    with open(path, "rb") as file:
+        if file.read(64)[30:43] != b"manifest.json":
+            raise ValueError(f"{path} is not a latentsp file, or its start is damaged")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                manifest = json.loads(_read(archive, "manifest.json"))
+                if isinstance(manifest, dict) and manifest.get("format") == FORMAT:
+                    if (version := manifest["version"]) == VERSION:
+                        return _decode(manifest["value"], archive, like)
+                    problem = f"has format version {version}, and this release reads up to {VERSION}: a newer latentsp wrote it"
+                else:
+                    problem = "is not a latentsp file"
+        except _NeedsTemplate as error:
+            problem = f"cannot be rebuilt: {error}"
+        except (zipfile.BadZipFile, EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+            problem = f"is damaged: {error}"
+    raise ValueError(f"{path} {problem}")

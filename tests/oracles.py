@@ -1,0 +1,130 @@
+"""Independent answers: enumeration, and generic solvers on the primal problem. No latentsp here."""
+
+import itertools
+
+import numpy as np
+from scipy import linalg, optimize, special
+
+
+class Model:
+    """A small model with random scores."""
+
+    def __init__(self, num_states, groups, seed=0, scale=1.0):
+        self.num_states = list(num_states)
+        self.groups = {name: np.array(rows) for name, rows in groups.items()}
+        rng, counts = np.random.default_rng(seed), np.array(num_states)
+        self.potentials = {"unary": rng.normal(size=(len(counts), counts.max()))}
+        for name, rows in self.groups.items():
+            self.potentials[name] = scale * rng.normal(size=(len(rows), *counts[rows].max(0)))
+
+    def regions(self, potentials=None):
+        """(key, row, scope, table) for every variable and factor."""
+        potentials = self.potentials if potentials is None else potentials
+        scopes = {"unary": np.arange(len(self.num_states))[:, None], **self.groups}
+        for name, rows in scopes.items():
+            for row, scope in enumerate(rows.tolist()):
+                window = tuple(slice(self.num_states[i]) for i in scope)
+                yield name, row, scope, np.asarray(potentials[name][row], float)[window]
+
+    def scores(self, potentials=None, allowed=None):
+        """The score of every labelling, as an array with an axis for each variable."""
+        states = np.indices(self.num_states)
+        total = sum(table[tuple(states[scope])] for _, _, scope, table in self.regions(potentials))
+        for i, mask in enumerate([] if allowed is None else self.mask(allowed)):
+            total = np.where(mask[states[i]], total, -np.inf)
+        return total
+
+    def mask(self, labels):
+        labels = np.asarray(labels)
+        if labels.ndim == 2:
+            return labels
+        return (labels[:, None] < 0) | (labels[:, None] == np.arange(max(self.num_states)))
+
+    def _shaped(self, tables):
+        result = {name: np.zeros(np.shape(value)) for name, value in self.potentials.items()}
+        for (name, row, _, _), table in zip(self.regions(), tables, strict=True):
+            result[name][(row, *map(slice, table.shape))] = table
+        return result
+
+    def enumerate(self, potentials=None, allowed=None, temperature=1.0):
+        """ε ln Σ exp(θ / ε), and the marginals."""
+        scores = self.scores(potentials, allowed) / temperature
+        p, axes = special.softmax(scores), list(range(scores.ndim))
+        tables = [np.einsum(p, axes, scope) for _, _, scope, _ in self.regions()]
+        return temperature * special.logsumexp(scores), self._shaped(tables)
+
+    def _polytope(self, regions, agree):
+        """A x = b: each region sums to 1, and agrees with the regions inside it."""
+        ends = np.cumsum([0] + [table.size for *_, table in regions])
+        ids = [np.arange(a, b).reshape(r[3].shape) for a, b, r in zip(ends, ends[1:], regions, strict=False)]
+        rows = [np.isin(np.arange(ends[-1]), own) * 1.0 for own in ids]
+        for (child, small), (parent, large) in itertools.permutations(zip(regions, ids, strict=True), 2):
+            if set(child[2]) < set(parent[2]) and (len(child[2]) == 1 or agree(parent, child)):
+                front = np.moveaxis(large, [parent[2].index(i) for i in child[2]], range(small.ndim))
+                for state in np.ndindex(small.shape):
+                    rows.append(np.isin(np.arange(ends[-1]), front[state]) - 1.0 * (np.arange(ends[-1]) == small[state]))
+        return np.array(rows), (np.arange(len(rows)) < len(ids)) * 1.0, ids
+
+    def relax(self, counting=None, temperature=1.0, potentials=None, allowed=None, agree=lambda *_: False):
+        """max Σ <b, θ> + ε Σ c H(b) over the local polytope, and that b."""
+        regions = list(self.regions(potentials))
+        matrix, target, ids = self._polytope(regions, agree)
+        theta = np.concatenate([table.ravel() for *_, table in regions])
+        if temperature == 0:
+            best = optimize.linprog(-theta, A_eq=matrix, b_eq=target)
+            return -best.fun, self._shaped([best.x[own] for own in ids])
+
+        mask = self.mask(np.full(len(self.num_states), -1) if allowed is None else allowed)
+        start, weight = [], []
+        for name, row, scope, table in regions:
+            inside = np.ones(table.shape)
+            for i, states in zip(scope, np.indices(table.shape), strict=True):
+                inside *= mask[i][states]
+            start.append(inside.ravel() / inside.sum())
+            number = 1.0 if counting is None else np.broadcast_to(counting[name], len(self.potentials[name]))[row]
+            weight.append(np.full(table.size, temperature * number))
+        start, weight = np.concatenate(start), np.concatenate(weight)
+        free = start > 0
+        basis, b, c = linalg.null_space(matrix[:, free]), start[free], weight[free]
+        for _ in range(200):  # Newton's method within the affine hull, staying positive
+            gradient = basis.T @ (theta[free] - c * np.log(b) - c)
+            step = basis @ np.linalg.solve(basis.T @ (basis * (c / b)[:, None]), gradient)
+            b = b + step / max(1, 1.5 * (-step / b).max())
+        start[free] = b
+        return theta[free] @ b - c @ (b * np.log(b)), self._shaped([start[own] for own in ids])
+
+
+def assert_trees_close(actual, expected, atol=1e-4):
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, atol=atol, rtol=0, err_msg=name)
+
+
+def slope(function, point, direction, step=1e-5):
+    """A central difference along `direction`, for dicts of arrays."""
+    ahead, behind = ({k: v + s * direction[k] for k, v in point.items()} for s in (step, -step))
+    return (function(ahead) - function(behind)) / (2 * step)
+
+
+def dot(a, b):
+    return sum(np.vdot(a[k], b[k]) for k in a)
+
+
+def forest(seed=0, scale=1.0):
+    """Two trees and an isolated variable, with a triple and mixed state counts."""
+    groups = {"edges": [(1, 0), (3, 4), (3, 5), (7, 6)], "triples": [(2, 1, 3)]}
+    return Model([2, 3, 2, 3, 1, 2, 3, 2, 2], groups, seed, scale)
+
+
+def loopy(seed=0, scale=1.0):
+    groups = {"edges": [(0, 1), (2, 1), (3, 4), (4, 0)], "triples": [(0, 2, 3), (1, 3, 4)]}
+    return Model([2, 3, 2, 2, 3], groups, seed, scale)
+
+
+def lattice(seed=0, scale=1.0, states=2):
+    """A 3×3 grid."""
+    horizontal = [(i, i + 1) for i in range(9) if i % 3 < 2]
+    return Model([states] * 9, {"horizontal": horizontal, "vertical": [(i, i + 3) for i in range(6)]}, seed, scale)
+
+
+def path(seed=0, scale=1.0):
+    return Model([3] * 5, {"edges": [(i, i + 1) for i in range(4)]}, seed, scale)
