@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 from scipy import linalg, optimize, special
 
 
@@ -92,6 +93,11 @@ class Model:
             b = b + step / max(1, 1.5 * (-step / b).max())
         start[free] = b
         return theta[free] @ b - c @ (b * np.log(b)), self._shaped([start[own] for own in ids])
+
+
+def approx(expected, **tolerances):
+    """`pytest.approx` for one number, which may be a JAX array."""
+    return pytest.approx(float(expected), **tolerances)
 
 
 def assert_trees_close(actual, expected, atol=1e-4):

@@ -8,6 +8,8 @@ from helpers import graph_of
 from oracles import Model
 from scipy import special
 
+from oracles import approx
+
 import latentsp as lsp
 
 SAME, DIFFERENT = (np.where(np.eye(3) == flag, 0, -np.inf) for flag in (1, 0))
@@ -27,9 +29,9 @@ def test_loopy_scores_and_bounds_enclose_the_optimum():
     for seed in range(30):
         model = oracles.loopy(seed)
         best, scores = lsp.decode(graph_of(model), model.potentials), model.scores()
-        assert best.score == pytest.approx(scores[tuple(best.labels)], abs=1e-4)
+        assert best.score == approx(scores[tuple(best.labels)], abs=1e-4)
         assert best.bound >= scores.max() and best.gap >= 0
-        assert not best.optimal or best.score == pytest.approx(scores.max(), abs=1e-4)
+        assert not best.optimal or best.score == approx(scores.max(), abs=1e-4)
         for i, count in enumerate(model.num_states):  # no single change helps
             assert all(scores[tuple(best.labels.at[i].set(k))] <= best.score + 1e-4 for k in range(count))
         proved += best.optimal
@@ -63,7 +65,7 @@ def test_marginal_map_equals_enumeration_when_hidden_subtrees_hang_from_outputs(
         truth = special.logsumexp(model.scores(), axis=(3, 4, 5, 6))
         best = lsp.decode(graph_of(model), model.potentials, hidden=hidden)
         assert best.labels.tolist() == [*np.unravel_index(truth.argmax(), truth.shape), -1, -1, -1, -1]
-        assert best.score == pytest.approx(truth.max(), abs=1e-4) and best.bound >= truth.max()
+        assert best.score == approx(truth.max(), abs=1e-4) and best.bound >= truth.max()
         differs += truth.argmax() != model.scores().max((3, 4, 5, 6)).argmax()
     assert differs
 

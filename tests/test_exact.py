@@ -4,6 +4,8 @@ import pytest
 from helpers import graph_of
 from scipy import special
 
+from oracles import approx
+
 import latentsp as lsp
 
 
@@ -15,14 +17,14 @@ def test_elimination_equals_enumeration(make, seed):
     evidence = np.where(np.arange(len(model.num_states)) == 2, 1, -1)
     result = lsp.exact(graph_of(model), model.potentials, evidence)
     (value, marginals), scores = model.enumerate(allowed=evidence), model.scores(allowed=evidence)
-    assert result.log_partition == pytest.approx(value, rel=1e-12)
+    assert result.log_partition == approx(value, rel=1e-12)
     oracles.assert_trees_close(result.marginals, marginals, 1e-9)
-    assert result.score == pytest.approx(scores.max()) == scores[tuple(result.labels)]
+    assert result.score == approx(scores.max()) == scores[tuple(result.labels)]
 
     hidden = np.arange(len(model.num_states)) % 2 == 0
     summed = special.logsumexp(scores, axis=tuple(np.flatnonzero(hidden)))
     mixed = lsp.exact(graph_of(model), model.potentials, evidence, hidden=hidden)
-    assert mixed.score == pytest.approx(summed.max()) == summed[tuple(mixed.labels[~hidden])]
+    assert mixed.score == approx(summed.max()) == summed[tuple(mixed.labels[~hidden])]
 
 
 def test_a_wide_model_is_refused_with_its_width_and_memory():

@@ -6,6 +6,8 @@ import pytest
 from helpers import TIGHT, graph_of
 from oracles import assert_trees_close, dot, slope
 
+from oracles import approx
+
 import latentsp as lsp
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -30,7 +32,7 @@ def test_gradients_through_marginals_match_finite_differences(case):
         result = lsp.infer(graph_of(model), potentials, temperature=point["t"], solver=solver)
         return sum(jnp.vdot(jnp.sin(result.marginals[k]), weights[k]) for k in weights)
 
-    assert dot(jax.grad(summary)(point), direction) == pytest.approx(slope(summary, point, direction), rel=1e-4)
+    assert dot(jax.grad(summary)(point), direction) == approx(slope(summary, point, direction), rel=1e-4)
 
 
 @pytest.mark.parametrize("make", [oracles.path, oracles.forest, oracles.lattice])
@@ -45,7 +47,7 @@ def test_the_gradient_of_the_value_is_the_marginals_and_the_entropy(make):
     (gradient, entropy), marginals = jax.grad(run, (0, 1), has_aux=True)(model.potentials, 0.7)
     assert_trees_close(gradient, marginals, 1e-9)
     expected = slope(lambda p: run(model.potentials, p["t"])[0], {"t": 0.7}, {"t": 1.0})
-    assert entropy == pytest.approx(expected, rel=1e-5)
+    assert entropy == approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("make", [oracles.path, oracles.forest, oracles.lattice])
@@ -55,7 +57,7 @@ def test_second_derivatives_of_the_loss_are_right(make):
     gradient = jax.jit(jax.grad(lambda p: lsp.loss(graph_of(model), p, labels, solver=TIGHT)))
     _, curvature = jax.jvp(gradient, (model.potentials,), (direction,))
     expected = slope(lambda p: dot(gradient(p), direction), model.potentials, direction)
-    assert dot(curvature, direction) == pytest.approx(expected, rel=1e-4)
+    assert dot(curvature, direction) == approx(expected, rel=1e-4)
 
 
 def test_unrolling_keeps_far_less_than_a_set_of_messages_for_each_sweep():

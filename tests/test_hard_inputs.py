@@ -10,6 +10,8 @@ from helpers import graph_of, noisy_examples, padded_potentials, tagger, zeros
 from oracles import Model, assert_trees_close
 from scipy import sparse, special
 
+from oracles import approx
+
 import latentsp as lsp
 
 EQUAL = np.where(np.eye(2), 0, -np.inf)
@@ -76,7 +78,7 @@ def test_decoding_is_joint_not_variable_by_variable():
 def test_a_star_with_ten_thousand_leaves():
     graph = lsp.factor_graph([2] * 10_001, {"edges": [(0, i) for i in range(1, 10_001)]})
     result = lsp.infer(graph, {"edges": np.eye(2)})
-    assert result.log_partition == pytest.approx(np.log(2) + 10_000 * np.log1p(np.e), rel=1e-5)
+    assert result.log_partition == approx(np.log(2) + 10_000 * np.log1p(np.e), rel=1e-5)
     swept = lsp.infer(graph, {"edges": np.eye(2)}, counting="uniform")
     np.testing.assert_allclose([result.marginals["unary"], swept.marginals["unary"]], 0.5, atol=1e-4)
 
@@ -91,17 +93,17 @@ def test_isolated_variables_components_and_empty_groups():
     parts = lsp.infer(lsp.factor_graph([2] * 3, {"e": loop}), {"unary": unary[:3], "e": table}).log_partition
     parts += special.logsumexp(unary[3][:, None] + unary[4] + table) + special.logsumexp(unary[5])
     whole = lsp.infer(lsp.factor_graph([2] * 6, {"e": [*loop, (3, 4)]}), {"unary": unary, "e": table})
-    assert whole.log_partition == pytest.approx(parts, abs=1e-4)
+    assert whole.log_partition == approx(parts, abs=1e-4)
 
 
 def test_factors_on_the_same_variables_are_merged():
     model = Model([2, 3, 2], {"a": [(0, 1), (1, 2), (1, 0)], "b": [(2, 1)], "single": [(1,), (1,)], "none": np.zeros((2, 0), int)})
     result = lsp.infer(graph_of(model), model.potentials)
     value, marginals = model.enumerate()
-    assert result.log_partition == pytest.approx(value, abs=1e-4)
+    assert result.log_partition == approx(value, abs=1e-4)
     assert_trees_close(result.marginals, marginals)
     twice = lsp.factor_graph([2, 2], {"edges": [(0, 1), (1, 0)]})
-    assert lsp.infer(twice, {"edges": np.stack([3 * np.eye(2), -3 * np.eye(2)])}).log_partition == pytest.approx(np.log(4))
+    assert lsp.infer(twice, {"edges": np.stack([3 * np.eye(2), -3 * np.eye(2)])}).log_partition == approx(np.log(4))
 
 
 def test_wrong_shapes_and_keys_are_named():
@@ -136,9 +138,9 @@ def test_sequences_of_length_zero_one_and_five():
     graphs = [lsp.chain(len(x), 3) for x in inputs]
     losses = [lsp.loss(g, tagger(params, x), y) for g, x, y in zip(graphs, inputs, labels, strict=True)]
     assert losses[0] == 0
-    assert losses[1] == pytest.approx(-special.log_softmax(inputs[1][0] @ params["emit"])[labels[1][0]], abs=1e-5)
+    assert losses[1] == approx(-special.log_softmax(inputs[1][0] @ params["emit"])[labels[1][0]], abs=1e-5)
     data = lsp.dataset(graphs, inputs, labels)
-    assert start(params, data)[0] == pytest.approx(sum(losses), abs=1e-4)
+    assert start(params, data)[0] == approx(sum(losses), abs=1e-4)
     for joint in False, True:
         assert [len(y) for y in lsp.predict(tagger, params, data, joint=joint)] == [0, 1, 5]
     assert lsp.decode(graphs[0], {}).labels.shape == (0,) and lsp.infer(graphs[0], {}).log_partition == 0
@@ -149,7 +151,7 @@ def test_an_example_alone_and_padded_has_the_same_loss_and_gradient():
     padded = lsp.pad_graphs([graph_of(model), graph_of(oracles.forest())])[0]
     alone = jax.value_and_grad(lsp.loss, 1)(graph_of(model), model.potentials, labels)
     among = jax.value_and_grad(lsp.loss, 1)(padded, padded_potentials(padded, model.potentials), np.pad(labels, (0, 4)))
-    assert among[0] == pytest.approx(alone[0], abs=1e-4)
+    assert among[0] == approx(alone[0], abs=1e-4)
     assert_trees_close(among[1], padded_potentials(padded, alone[1], 0.0), 1e-3)
 
 
@@ -165,14 +167,14 @@ def test_no_label_gives_zero_loss_and_sets_of_labels_are_summed():
     assert value == 0 and not any(g.any() for g in gradient.values())
     model, labels = Model([3] * 3, {"edges": [(0, 1), (1, 2)]}), np.array([[1, 0, 0], [1, 1, 1], [0, 1, 1]], bool)
     expected = model.enumerate()[0] - model.enumerate(allowed=labels)[0]
-    assert lsp.loss(graph_of(model), model.potentials, labels) == pytest.approx(expected, abs=1e-5)
+    assert lsp.loss(graph_of(model), model.potentials, labels) == approx(expected, abs=1e-5)
 
 
 def test_weight_two_equals_listing_an_example_twice():
     params, (x, y) = lsp.perturb(jax.random.key(0), zeros()), noisy_examples([4, 4])
     weighted = start(params, lsp.dataset(lsp.chain(4, 3), x, y, [2, 1]))
     listed = start(params, lsp.dataset(lsp.chain(4, 3), x + x[:1], y + y[:1]))
-    assert weighted[0] == pytest.approx(listed[0], rel=1e-5)
+    assert weighted[0] == approx(listed[0], rel=1e-5)
     assert_trees_close(weighted[1], listed[1])
 
 
@@ -213,5 +215,5 @@ def test_sparse_features_with_a_hundred_thousand_columns_stay_sparse():
     assert sum(leaf.size for leaf in jax.tree.leaves(data)) < 2000
     value, gradient = start(params | {"emit": jnp.pad(params["emit"], ((99_997, 0), (0, 0)))}, data)
     expected = start(params, lsp.dataset(graphs, inputs, labels))
-    assert value == pytest.approx(expected[0], rel=1e-5)
+    assert value == approx(expected[0], rel=1e-5)
     np.testing.assert_allclose(gradient["emit"][-3:], expected[1]["emit"], atol=1e-4)

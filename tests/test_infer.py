@@ -6,6 +6,8 @@ import pytest
 from helpers import TIGHT, graph_of, padded_potentials, stack
 from oracles import Model, assert_trees_close
 
+from oracles import approx
+
 import latentsp as lsp
 from latentsp.inference import elementary
 
@@ -25,7 +27,7 @@ def test_forests_equal_enumeration_whatever_max_sweeps_is(make):
         evidence = np.where(np.arange(len(model.num_states)) == seed, 0, -1)
         result = lsp.infer(graph_of(model), model.potentials, evidence, temperature=temperature, solver=lsp.Solver(1))
         value, marginals = model.enumerate(allowed=evidence, temperature=temperature)
-        assert result.converged and result.log_partition == pytest.approx(value, abs=1e-4)
+        assert result.converged and result.log_partition == approx(value, abs=1e-4)
         assert value <= result.bound < value + 1e-3
         assert_trees_close(result.marginals, marginals)
 
@@ -40,10 +42,10 @@ def test_loopy_models_reach_a_generic_solvers_optimum(counting, float64):
         choice = explicit if counting == "explicit" else counting
         result = lsp.infer(graph, model.potentials, evidence, temperature=temperature, counting=choice, solver=TIGHT)
         value, beliefs = model.relax(numbers, temperature, allowed=evidence)
-        assert result.log_partition == pytest.approx(value, abs=1e-7)
+        assert result.log_partition == approx(value, abs=1e-7)
         assert_trees_close(result.marginals, beliefs, 1e-6)
         if counting != "explicit":
-            assert result.bound == pytest.approx(value, abs=1e-6)
+            assert result.bound == approx(value, abs=1e-6)
 
 
 def test_bethe_numbers_given_as_arrays_make_the_sweeps_exact_on_a_forest():
@@ -84,7 +86,7 @@ def test_temperature_zero_solves_the_linear_relaxation():
     for seed in range(8):
         model = oracles.lattice(seed, scale=3.0, states=3)
         result = lsp.infer(graph_of(model), model.potentials, temperature=0.0, counting="uniform")
-        assert result.log_partition == pytest.approx(model.relax(temperature=0)[0], abs=0.02)
+        assert result.log_partition == approx(model.relax(temperature=0)[0], abs=0.02)
 
 
 def test_the_fast_arithmetic_hands_over_before_it_underflows():
@@ -96,7 +98,7 @@ def test_the_fast_arithmetic_hands_over_before_it_underflows():
             single = lsp.infer(graph_of(model), model.potentials, evidence, **options)
             with jax.enable_x64():
                 double = lsp.infer(graph_of(model), model.potentials, evidence, **options)
-        assert float(single.log_partition) == pytest.approx(float(double.log_partition), rel=1e-5)
+        assert float(single.log_partition) == approx(float(double.log_partition), rel=1e-5)
         assert_trees_close(single.marginals, double.marginals, 1e-3)
 
 
@@ -141,7 +143,7 @@ def test_padding_changes_nothing_and_stacked_graphs_can_be_mapped():
     together = jax.vmap(lsp.infer)(stack(graphs), stack(potentials))
     for i, model in enumerate(models):
         alone = lsp.infer(graph_of(model), model.potentials)
-        assert together.log_partition[i] == pytest.approx(alone.log_partition, abs=1e-3)
+        assert together.log_partition[i] == approx(alone.log_partition, abs=1e-3)
         expected = padded_potentials(graphs[i], alone.marginals, 0.0)
         assert_trees_close({k: v[i] for k, v in together.marginals.items()}, expected, 1e-3)
 

@@ -7,6 +7,8 @@ from oracles import Model, assert_trees_close
 from scipy import special
 from test_infer import tree_reweighted
 
+from oracles import approx
+
 import latentsp as lsp
 
 LABELS = np.array([1, -1, 0, -1, 2])
@@ -31,7 +33,7 @@ def test_loss_and_gradient_equal_program_1_by_a_generic_solver(counting, float64
         free, b = model.relax(numbers, 0.8, with_unary(model, ~model.mask(LABELS)))
         clamped, d = model.relax(hats, 0.8, with_unary(model, clamped_loss), LABELS)
         value, gradient = jax.value_and_grad(loss)(model.potentials)
-        assert value == pytest.approx(free - clamped, abs=1e-7)
+        assert value == approx(free - clamped, abs=1e-7)
         assert_trees_close(gradient, {k: b[k] - d[k] for k in b}, 1e-6)
 
 
@@ -45,7 +47,7 @@ def test_each_form_of_task_loss_gives_the_latent_hinge_loss_at_temperature_zero(
     ]
     for task_loss, augmented in cases:
         value = lsp.loss(graph_of(model), model.potentials, LABELS, temperature=0.0, task_loss=task_loss)
-        assert value == pytest.approx(model.scores(augmented).max() - model.scores(allowed=LABELS).max(), abs=1e-4)
+        assert value == approx(model.scores(augmented).max() - model.scores(allowed=LABELS).max(), abs=1e-4)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.4])
@@ -64,8 +66,8 @@ def test_separate_temperatures_give_the_marginal_structured_svm(temperature):
 
     value, gradient = jax.value_and_grad(loss)(model.potentials)
     direction = Model([3] * 5, model.groups, 1).potentials
-    assert value == pytest.approx(reference(model.potentials), abs=1e-3)
-    assert oracles.dot(gradient, direction) == pytest.approx(oracles.slope(reference, model.potentials, direction), abs=5e-3)
+    assert value == approx(reference(model.potentials), abs=1e-3)
+    assert oracles.dot(gradient, direction) == approx(oracles.slope(reference, model.potentials, direction), abs=5e-3)
     with pytest.raises(NotImplementedError):
         jax.jvp(jax.grad(loss), (model.potentials,), (direction,))
 
@@ -77,11 +79,11 @@ def test_messages_carried_between_calls_add_up_to_convergence():
         value, info = step(messages)
         messages, statuses = info.messages, [*statuses, info.status]
     assert statuses[0] == lsp.Status.NOT_CONVERGED and statuses[-1] == lsp.Status.OK
-    assert value == pytest.approx(lsp.loss(graph_of(model), model.potentials, LABELS), abs=1e-4)
+    assert value == approx(lsp.loss(graph_of(model), model.potentials, LABELS), abs=1e-4)
 
 
 def test_the_marginal_loss_is_the_log_loss_of_the_labelled_marginals():
     model = oracles.path()
     marginals = model.enumerate()[1]["unary"]
     expected = -np.log(marginals[[0, 2, 4], [1, 0, 2]]).sum()
-    assert lsp.marginal_loss(graph_of(model), model.potentials, LABELS) == pytest.approx(expected, abs=1e-4)
+    assert lsp.marginal_loss(graph_of(model), model.potentials, LABELS) == approx(expected, abs=1e-4)

@@ -7,6 +7,8 @@ import pytest
 from helpers import TIGHT, padded_potentials, stack
 from oracles import Model, assert_trees_close
 
+from oracles import approx
+
 import latentsp as lsp
 
 GROUPS = {
@@ -32,7 +34,7 @@ def test_deep_region_graphs_reach_a_generic_solvers_optimum_monotonically(counti
     options = {"temperature": 0.7, "counting": counting}
     result = lsp.infer(graph, model.potentials, evidence, solver=TIGHT, **options)
     value, beliefs = model.relax(counting, 0.7, allowed=evidence, agree=always)
-    assert result.log_partition == pytest.approx(value, abs=1e-7)
+    assert result.log_partition == approx(value, abs=1e-7)
     assert_trees_close(result.marginals, beliefs, 1e-6)
     assert result.bound >= model.enumerate(allowed=evidence, temperature=0.7)[0]
     with pytest.warns(lsp.StatusWarning):
@@ -46,7 +48,7 @@ def test_explicit_edges_enforce_only_their_own_agreements(float64):
     kept = {("quads", 0, "triples", 0), ("triples", 0, "pairs", 0), ("quads", 1, "pairs", 1)}
     result = lsp.infer(lsp.region_graph(model.num_states, GROUPS, edges=edges), model.potentials, solver=TIGHT)
     value, _ = model.relax(agree=lambda parent, child: (*parent[:2], *child[:2]) in kept)
-    assert result.log_partition == pytest.approx(value, abs=1e-7)
+    assert result.log_partition == approx(value, abs=1e-7)
     assert value > model.relax(agree=always)[0] + 1e-3
 
 
@@ -57,7 +59,7 @@ def test_squares_close_the_gap_on_a_frustrated_grid():
     plain = lsp.decode(lsp.grid((3, 3), 2), model.potentials)
     squares = lsp.region_graph([2] * 9, {**model.groups, "squares": lsp.grid_squares((3, 3))})
     tight = lsp.decode(squares, model.potentials)
-    assert tight.score == pytest.approx(model.scores().max(), abs=1e-4)
+    assert tight.score == approx(model.scores().max(), abs=1e-4)
     assert tight.bound < tight.score + 0.01 < plain.bound - 1
 
 

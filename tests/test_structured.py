@@ -6,6 +6,8 @@ from helpers import graph_of
 from oracles import Model
 from scipy import special
 
+from oracles import approx
+
 import latentsp as lsp
 
 WEIGHTS = np.array([1.0, -0.7, 0.3, -30.0, 0.0, 2.0])
@@ -33,7 +35,7 @@ def test_pair_factors_equal_their_dense_tables(kind, edges):
             lsp.infer(graph_of(model), model.potentials | {"edges": table}, temperature=temperature)
             for table in (potential, WEIGHTS[:, None, None] * pattern)
         )
-        assert structured.log_partition == pytest.approx(dense.log_partition, abs=1e-3)
+        assert structured.log_partition == approx(dense.log_partition, abs=1e-3)
         np.testing.assert_allclose(structured.marginals["unary"], dense.marginals["unary"], atol=2e-3)
         expected = (dense.marginals["edges"] * pattern).sum((1, 2))
         np.testing.assert_allclose(structured.marginals["edges"].weight, expected, atol=5e-3)
@@ -44,10 +46,10 @@ def test_cardinality_factors_equal_their_dense_tables_on_a_loop():
     for potential, table in CARDINALITIES:
         both = [model.potentials | {"sets": x} for x in (potential, table)]
         structured, dense = (lsp.infer(graph_of(model), p) for p in both)
-        assert structured.log_partition == pytest.approx(dense.log_partition, abs=1e-3)
+        assert structured.log_partition == approx(dense.log_partition, abs=1e-3)
         expected = [[row[np.minimum(COUNT, 2) == m].sum() for m in range(3)] for row in np.asarray(dense.marginals["sets"])]
         np.testing.assert_allclose(structured.marginals["sets"].scores, expected, atol=1e-3)
-        assert lsp.exact(graph_of(model), both[0]).score == pytest.approx(lsp.exact(graph_of(model), both[1]).score)
+        assert lsp.exact(graph_of(model), both[0]).score == approx(lsp.exact(graph_of(model), both[1]).score)
 
 
 def test_a_factor_on_two_hundred_variables_needs_no_table():
@@ -57,7 +59,7 @@ def test_a_factor_on_two_hundred_variables_needs_no_table():
     np.testing.assert_allclose(lsp.infer(graph, potentials).marginals["unary"][:, 1], special.softmax(odds), atol=1e-5)
     assert np.flatnonzero(lsp.decode(graph, potentials).labels).tolist() == [odds.argmax()]
     either = lsp.infer(graph, {"unary": np.tile([0, -8.0], (200, 1)), "all": lsp.Cardinality.at_least_one()})
-    assert either.log_partition == pytest.approx(np.log((1 + np.exp(-8.0)) ** 200 - 1), abs=1e-4)
+    assert either.log_partition == approx(np.log((1 + np.exp(-8.0)) ** 200 - 1), abs=1e-4)
 
 
 def test_wide_factors_on_loops_solve_an_assignment_problem():
@@ -68,7 +70,7 @@ def test_wide_factors_on_loops_solve_an_assignment_problem():
     potentials = {"unary": np.stack([0 * gains.ravel(), gains.ravel()], 1), "lines": lsp.Cardinality.exactly_one()}
     soft = lsp.infer(graph, potentials).marginals["unary"][:, 1].reshape(14, 14)
     np.testing.assert_allclose([soft.sum(0), soft.sum(1)], 1, atol=2e-3)
-    assert lsp.decode(graph, potentials).score == pytest.approx(gains[linear_sum_assignment(-gains)].sum(), abs=1e-3)
+    assert lsp.decode(graph, potentials).score == approx(gains[linear_sum_assignment(-gains)].sum(), abs=1e-3)
 
 
 def test_a_structured_weight_can_be_learned_and_merged():
@@ -81,7 +83,7 @@ def test_a_structured_weight_can_be_learned_and_merged():
         potentials = {"unary": np.zeros((3, 3)), "edges": np.tile(point["w"] * np.eye(3), (3, 1, 1))}
         return model.enumerate(potentials)[0] - model.enumerate(potentials, labels)[0]
 
-    assert structured == pytest.approx(oracles.slope(reference, {"w": 0.4}, {"w": 1.0}), abs=1e-4)
+    assert structured == approx(oracles.slope(reference, {"w": 0.4}, {"w": 1.0}), abs=1e-4)
 
 
 def test_misfitting_structured_potentials_are_named():

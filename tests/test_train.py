@@ -8,6 +8,8 @@ from helpers import chain_data, grid_data, noisy_examples, segmenter, tagger, ze
 from oracles import assert_trees_close
 from scipy import optimize
 
+from oracles import approx
+
 import latentsp as lsp
 
 UNFINISHED = pytest.mark.filterwarnings("ignore:train. did not converge")
@@ -37,8 +39,8 @@ def test_training_reaches_a_generic_optimisers_minimum(norm):
     fit = lsp.train(tagger, zeros(), chain_data(), regularization=0.5, norm=norm)
     best = optimize.minimize(lambda w: enumerated_objective(w) + 0.5 / norm * (abs(w) ** norm).sum(), np.zeros(18), tol=1e-3)
     assert fit.status == lsp.Status.OK and 0 < fit.steps < 100 and fit.objective.shape == (501,)
-    assert fit.objective[0] == pytest.approx(enumerated_objective(np.zeros(18)), rel=1e-5)
-    assert fit.objective[-1] == fit.objective[fit.steps] == pytest.approx(best.fun, rel=1e-4)
+    assert fit.objective[0] == approx(enumerated_objective(np.zeros(18)), rel=1e-5)
+    assert fit.objective[-1] == fit.objective[fit.steps] == approx(best.fun, rel=1e-4)
     np.testing.assert_allclose(flatten(fit.params), best.x, atol=0.02)
 
 
@@ -57,7 +59,7 @@ def test_temperature_zero_trains_a_structured_svm():
     def objective(w):
         return enumerated_objective(w, 0, 0) + w @ w / 2
 
-    assert fit.objective[0] == sum(SIZES) and fit.objective[-1] == pytest.approx(objective(w), rel=1e-5)
+    assert fit.objective[0] == sum(SIZES) and fit.objective[-1] == approx(objective(w), rel=1e-5)
     assert all(objective(w + step * rng.normal(size=18)) > objective(w) - 0.02 for step in np.geomspace(1e-3, 0.3, 40))
 
 
@@ -75,7 +77,7 @@ def test_blended_and_converged_training_reach_the_same_optimum():
     blended = lsp.train(segmenter, zeros(), data, sweeps_per_step=1, **options)
     decaying = optax.adam(optax.cosine_decay_schedule(0.05, 1500))
     minibatch = lsp.train(segmenter, zeros(), data, sweeps_per_step=1, batch_size=2, optimizer=decaying, max_steps=1500, **options)
-    assert blended.objective[-1] == pytest.approx(converged.objective[-1], rel=1e-4)
+    assert blended.objective[-1] == approx(converged.objective[-1], rel=1e-4)
     assert_trees_close(blended.params, converged.params, 0.02)
     assert_trees_close(minibatch.params, converged.params, 0.03)
 
@@ -92,7 +94,7 @@ def test_the_objective_is_the_sum_of_losses_on_ragged_loopy_graphs():
         rho = {k: g.rooted.sum(1) / graph.num_forests for k, g in graph.groups.items()}
         rho["unary"] = 1 - sum(np.bincount(graph.scopes[k].ravel(), np.repeat(c, 2), len(x)) for k, c in rho.items())
         expected += model.relax(rho)[0] - model.relax(rho, allowed=y)[0]
-    assert fit.objective[0] == pytest.approx(expected, abs=1e-3)
+    assert fit.objective[0] == approx(expected, abs=1e-3)
 
 
 def test_train_runs_inside_jit_and_under_vmap_over_regularization():
@@ -100,7 +102,7 @@ def test_train_runs_inside_jit_and_under_vmap_over_regularization():
     together = jax.jit(jax.vmap(lambda c: lsp.train(segmenter, zeros(), data, regularization=c, max_steps=80)))(strengths)
     for i, strength in enumerate(strengths):
         alone = lsp.train(segmenter, zeros(), data, regularization=strength)
-        assert together.objective[i, -1] == pytest.approx(alone.objective[-1], rel=1e-3)
+        assert together.objective[i, -1] == approx(alone.objective[-1], rel=1e-3)
 
 
 def test_nothing_retraces_when_values_change():
@@ -131,7 +133,7 @@ def test_the_single_step_matches_train(optimizer):
     for _ in range(5):
         params, state, info = update(params, state, data)
     fit = lsp.train(tagger, zeros(), data, optimizer=optimizer, max_steps=5)
-    assert state.step == 5 and info.objective == pytest.approx(fit.objective[-1], rel=1e-5)
+    assert state.step == 5 and info.objective == approx(fit.objective[-1], rel=1e-5)
     assert info.objective < 0.8 * fit.objective[0]
     assert_trees_close(params, fit.params, 1e-4)
 
@@ -168,14 +170,14 @@ def test_validation_stops_early_and_returns_the_best_parameters(capsys):
     assert fit.steps < 100 and fit.validation.argmin() == len(fit.validation) - 4
     assert [int(f.steps) for f in seen] == list(range(2, fit.steps + 1, 2)) and "objective" in capsys.readouterr().err
     check = lsp.train(tagger, fit.params, held_out, max_steps=0, **options)
-    assert check.objective[0] / 7 == pytest.approx(fit.validation.min(), rel=1e-5)
+    assert check.objective[0] / 7 == approx(fit.validation.min(), rel=1e-5)
 
 
 def test_training_on_marginals_lowers_the_marginal_loss():
     solver, (inputs, labels) = lsp.Solver(unroll=3), noisy_examples([9] * 6)
     fit = lsp.train(segmenter, zeros(), grid_data(), criterion="marginals", solver=solver, regularization={"emit": 0.0, "pair": 1.0})
     losses = [lsp.marginal_loss(lsp.grid((3, 3), 3), segmenter(fit.params, x), y, solver=solver) for x, y in zip(inputs, labels, strict=True)]
-    assert fit.objective[-1] == pytest.approx(sum(losses) + (fit.params["pair"] ** 2).sum() / 2, rel=1e-4)
+    assert fit.objective[-1] == approx(sum(losses) + (fit.params["pair"] ** 2).sum() / 2, rel=1e-4)
     assert fit.objective[-1] < 0.7 * fit.objective[0]
 
 

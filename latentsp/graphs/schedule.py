@@ -140,7 +140,7 @@ def _sweeps(graphs: Sequence[Graph]) -> list[Sweep]:
 
     steps = [graph.colours for graph in graphs]
     size = sum(group.scopes.size for group in graphs[0].groups.values())
-    if count(steps) * len(keys) <= (MAX_UNROLLED_PORTS if size > SMALL else 4):
+    if count(steps) * len(keys) <= (MAX_UNROLLED_PORTS if size > SMALL else 2):
         phases = [range(step, step + 1) for step in range(count(steps))]
     else:
         steps = [_balanced_steps(graph, keys) for graph in graphs]

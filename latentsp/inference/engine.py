@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from latentsp.graphs.graph import UNARY, Graph
@@ -80,7 +81,7 @@ def solution_status(solution: Solution) -> Array:
 
 def cold_messages(graph: Graph, counting: CountingChoice, dtype: Any) -> Messages:
     shapes = {} if counting.is_exact_on(graph) else message_shapes(graph)
-    return Messages({layer: jnp.zeros(shape, dtype) for layer, shape in shapes.items()})
+    return Messages({layer: np.zeros(shape, dtype) for layer, shape in shapes.items()})
 
 
 def _counting(graph: Graph, settings: Settings, dtype: Any) -> Counting:

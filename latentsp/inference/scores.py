@@ -44,7 +44,8 @@ def _group_factors(graph: Graph, name: str, potentials: Potentials) -> Factors:
     potential = potentials[name] if name in potentials else jnp.zeros(group.shape, dtype)
     (values,) = jax.tree.leaves(potential)
     if values.ndim == len(row_shape(graph.shapes[name], potential)):
-        values = jnp.where(jnp.any(group.real), values[None], 0)
+        # This must not depend on the graph, or `vmap` would copy the table for each example.
+        values = jnp.where(values < jnp.inf, values, 0)[None]
     else:
         values = jnp.where(per_row(group.real, values), values, 0)
     if isinstance(potential, Structured):

@@ -6,6 +6,7 @@ Arrays here are (rows, *states, *lanes): see `batching` for the optional last ax
 import functools
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -44,6 +45,7 @@ def _score_of(mass: Array, top: Array, t: Array) -> Array:
     return jnp.where(mass == 0, -jnp.inf, top + t * jnp.log(jnp.where(mass == 0, 1, mass)))
 
 
+@functools.partial(jax.jit, static_argnums=2)  # traced once for each shape
 def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
     """t · logsumexp(x / t) for t ≥ 0, keeping the axis, with finite gradients throughout."""
     top, t = peak(x, axis), _usable(temperature, x)

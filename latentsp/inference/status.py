@@ -57,6 +57,7 @@ def flag(condition: ArrayLike, status: Status) -> jax.Array:
     return jnp.where(condition, jnp.int32(status), jnp.int32(Status.OK))
 
 
+@jax.jit
 def worst(*statuses: jax.Array) -> jax.Array:
     return jnp.stack(statuses).max(0)
 

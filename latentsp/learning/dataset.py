@@ -21,7 +21,7 @@ from latentsp.learning.sparse import row_width, sparse_rows
 from latentsp.pytree import pytree, static
 
 # Compiling one more bucket takes about as long as training on this many table entries of padding.
-BUCKET_COST = 6_000_000
+BUCKET_COST = 20_000_000
 
 
 @pytree

@@ -11,7 +11,7 @@ from jax import Array, lax
 from latentsp.inference.status import Status
 from latentsp.learning.dataset import Dataset
 from latentsp.learning.objective import Evaluation, Objective, Store
-from latentsp.learning.steppers import Request, Stepper, Verdict, select
+from latentsp.learning.steppers import Request, Stepper, Verdict, full, select
 
 
 class Progress(NamedTuple):
@@ -25,7 +25,7 @@ class Progress(NamedTuple):
 
 
 def begin(search: Any, store: Store, visits: Store, step: Array) -> Progress:
-    return Progress(search, store, visits, step - 1, jnp.zeros((), float), jnp.array(False), jnp.int32(Status.OK))
+    return Progress(search, store, visits, step - 1, full((), 0), full((), False, bool), full((), Status.OK, jnp.int32))
 
 
 def advanced(progress: Progress, search: Any, verdict: Verdict, store: Store, visits: Store) -> Progress:

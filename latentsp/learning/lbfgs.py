@@ -11,19 +11,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from latentsp.inference.status import Status, flag
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
-from latentsp.learning.steppers import Request, Verdict, failure, select
+from latentsp.learning.steppers import Request, Verdict, failure, full, select
 from latentsp.pytree import pytree
 
 WINDOW = 10  # steps over which progress is judged
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
 MAX_NULL_STEPS, MAX_NULL_STEPS_UNSETTLED = 2, 10  # in a row
 COOLING, COLDEST = 0.2, 1e-3  # of the smoothing at temperature 0, which starts at 1
+# Curvature pairs: many save evaluations, until reading them costs more than an evaluation does.
+SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 2_000_000
 START, TRIAL, NULL, REPORT = range(4)
 
 
@@ -99,25 +102,25 @@ def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memo
     return Memory(*pairs, memory.count + stored, memory.counters._replace(scale=scale))
 
 
+def _new_counters(smoothing: Array) -> Counters:
+    return Counters(full(WINDOW + 1, np.inf), full((), 0), full((), 0, np.int32), smoothing, full((), False, bool))
+
+
 @pytree
 class Lbfgs:
     penalty: Penalty
     temperature: Array
     tolerance: Array
 
-    def _new_counters(self, smoothing: Array | float) -> Counters:
-        zero = jnp.zeros((), float)
-        return Counters(jnp.full(WINDOW + 1, jnp.inf, float), zero, jnp.int32(0), zero + smoothing, jnp.array(False))
-
     def new_memory(self, params: Any) -> Memory:
-        size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(params))
-        history = 20 if size < 100_000 else 6
-        pairs = jnp.zeros((history, size), float)
-        return Memory(pairs, pairs, jnp.zeros(history, float), jnp.int32(0), self._new_counters(1.0))
+        size = sum(np.size(leaf) for leaf in jax.tree.leaves(params))
+        history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
+        pairs = [full((history, size), 0), full((history, size), 0), full(history, 0)]
+        return Memory(*pairs, full((), 0, np.int32), _new_counters(full((), 1)))
 
     def begin(self, params: Any, memory: Memory) -> Search:
-        zeros = jnp.zeros_like(memory.moves[0])
-        return Search(params, memory, zeros, zeros, jnp.ones((), float), jnp.int32(0), jnp.int32(START), jnp.array(True))
+        zeros, tries, phase = full(memory.moves.shape[1], 0), full((), 0, np.int32), full((), START, np.int32)
+        return Search(params, memory, zeros, zeros, full((), 1), tries, phase, full((), True, bool))
 
     def _steepest(self, params: Any, gradient: Array) -> Any:
         return self.penalty.steepest(params, _unflat(gradient, params))
@@ -162,7 +165,7 @@ class Lbfgs:
         forgets = is_new | ((phase == NULL) & (search.is_settled | (old.null_steps > 0)))
         memory = _add_pair(search.memory, accepted & (phase == TRIAL), move, gradient - search.gradient)
         counters = memory.counters._replace(scale=jnp.where(forgets, 0, memory.counters.scale))
-        counters = select(is_new, self._new_counters(request.scratch), counters)
+        counters = select(is_new, _new_counters(request.scratch), counters)
         counters = select(accepted, self._judge(counters, jnp.where(is_new, START, phase), value, is_settled), counters)
         memory = memory._replace(weights=jnp.where(forgets, 0, memory.weights), counters=counters)
 

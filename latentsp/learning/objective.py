@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
@@ -47,7 +48,7 @@ class Objective:
         def zeros(bucket: Bucket, batch: Batch) -> Any:
             criterion = self.criteria[data.buckets.index(bucket)]
             cold = cold_messages(bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float))
-            return jax.tree.map(lambda x: jnp.zeros((len(batch), *x.shape), x.dtype), cold) if self.keep_messages else None
+            return jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold) if self.keep_messages else None
 
         return sharding.map_batches(zeros, data)
 

@@ -15,6 +15,7 @@ class Penalty:
     strengths: Any  # C, shaped like the parameters' tree
     norm: float = static()
 
+    @jax.jit
     def is_valid(self) -> Array:
         return jnp.array([jnp.all((c >= 0) & (c < jnp.inf)) for c in jax.tree.leaves(self.strengths)]).all()
 

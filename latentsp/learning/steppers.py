@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -40,6 +41,11 @@ class Stepper(Protocol):
     def begin(self, params: Any, memory: Any) -> Any: ...
     def ask(self, search: Any, value_fn: Callable | None) -> Request: ...
     def tell(self, search: Any, request: Request, evaluation: Evaluation) -> tuple[Any, Verdict]: ...
+
+
+def full(shape: Any, value: float, dtype: Any = float) -> Any:
+    """A constant made on the host: outside `jit`, `jnp.full` would compile a program for it."""
+    return np.full(shape, value, jax.dtypes.canonicalize_dtype(dtype))
 
 
 def select(condition: Array, new: Any, old: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -140,7 +141,7 @@ def train(
     )
     run = Run(trainer, params, data, state, key)
     evaluate = host_evaluator(run, data)
-    if is_concrete(run.progress, run.stepper, run.objective, run.data, jnp.zeros(()) + 0):
+    if is_concrete(run.progress, run.stepper, run.objective, run.data, run.key):
         stopping = None if validation is None else EarlyStopping(validation_loss(run, validation), patience)
         fit = _supervise(run, evaluate, max_steps, stopping, callback, check_every, ProgressBar(max_steps, progress))
     elif evaluate or validation is not None or callback or progress:
@@ -151,10 +152,15 @@ def train(
     return fit
 
 
+@jax.jit
+def _extend(values: Array, steps: Array, last: Array, status: Array) -> Array:
+    return poison(status, jnp.where(jnp.arange(len(values)) <= steps, values, last))
+
+
 def _fit(run: Run, progress: Progress, values: Any, validation: list[float] | None = None) -> Fit:
     state, status = run.state(progress), run.status(progress)
     steps = state.step - run.start.step
-    objective = poison(status, jnp.where(jnp.arange(len(values)) <= steps, values, progress.value))
+    objective = _extend(values, steps, progress.value, status)
     return Fit(progress.search.params, state, steps, status, objective, jnp.array(validation or [], float))
 
 
