@@ -13,7 +13,9 @@ class Crfsuite:
         trainer = pycrfsuite.Trainer(verbose=False)
         for x, y in zip(features, labels, strict=True):
             trainer.append(x, [str(label) for label in y])
-        trainer.set_params({"c2": 1, "feature.possible_states": all_states, "feature.possible_transitions": True})
+        trainer.set_params(
+            {"c2": 1, "feature.possible_states": all_states, "feature.possible_transitions": True}
+        )
         self.tagger = pycrfsuite.Tagger()
         with tempfile.TemporaryDirectory() as folder:
             trainer.train(f"{folder}/model")

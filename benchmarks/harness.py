@@ -51,7 +51,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def accuracy(predicted: Sequence, truth: Sequence) -> float:
-    return float(np.mean(np.concatenate([np.ravel(y) for y in predicted]) == np.concatenate([np.ravel(y) for y in truth])))
+    return float(
+        np.mean(
+            np.concatenate([np.ravel(y) for y in predicted])
+            == np.concatenate([np.ravel(y) for y in truth])
+        )
+    )
 
 
 def hide(labels: Sequence[np.ndarray], share: float, seed: int = 0) -> list[np.ndarray]:
@@ -64,16 +69,27 @@ def run_peer(python: str, script: str, **arrays: Any) -> dict[str, np.ndarray]:
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder) / "in.npz", Path(folder) / "out.npz"
         np.savez(source, **arrays)
-        subprocess.run([python, PEERS / script, source, target], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [python, PEERS / script, source, target], check=True, stdout=subprocess.DEVNULL
+        )
         with np.load(target, allow_pickle=False) as archive:
             return dict(archive)
 
 
 def pgmax(python: str, graph: Any, potentials: dict, **options: Any) -> dict[str, np.ndarray]:
     """PGMax's times and marginals after each of `sweeps`."""
-    arrays = {"num_states": graph.num_states, "unary": potentials["unary"], "temperature": 1, "damping": 0, "repeats": 3}
+    arrays = {
+        "num_states": graph.num_states,
+        "unary": potentials["unary"],
+        "temperature": 1,
+        "damping": 0,
+        "repeats": 3,
+    }
     for name, scopes in graph.scopes.items():
-        arrays |= {f"scopes_{name}": scopes, f"tables_{name}": np.broadcast_to(potentials[name], graph.shapes[name])}
+        arrays |= {
+            f"scopes_{name}": scopes,
+            f"tables_{name}": np.broadcast_to(potentials[name], graph.shapes[name]),
+        }
     return run_peer(python, "run_pgmax.py", **(arrays | options))
 
 

@@ -17,9 +17,16 @@ Words = tuple[list[np.ndarray], list[np.ndarray]]  # pixels and labels
 
 def load_words(context: Context, folds: set[int]) -> Words:
     letters = context.load("ocr_letters/letters.npz")
-    pixels = np.pad(letters["pixels"].reshape(-1, 128), ((0, 0), (0, 1)), constant_values=1).astype(np.float32)
-    words = (np.split(rows, letters["offsets"][1:-1]) for rows in (pixels, letters["labels"].astype(int)))
-    x, y = ([word for word, fold in zip(part, letters["folds"], strict=True) if fold in folds] for part in words)
+    pixels = np.pad(letters["pixels"].reshape(-1, 128), ((0, 0), (0, 1)), constant_values=1).astype(
+        np.float32
+    )
+    words = (
+        np.split(rows, letters["offsets"][1:-1]) for rows in (pixels, letters["labels"].astype(int))
+    )
+    x, y = (
+        [word for word, fold in zip(part, letters["folds"], strict=True) if fold in folds]
+        for part in words
+    )
     return x, y
 
 
@@ -43,12 +50,24 @@ def run(context: Context) -> Iterator[str]:
         result, seconds = timed(fit, x, labels)
         correct = accuracy(lsp.predict(model, result.params, chains(x_test), joint=True), y_test)
         likeliest = accuracy(lsp.predict(model, result.params, chains(x_test)), y_test)
-        rows.append([name, f"{result.objective[-1]:.2f}", f"{correct:.1%}", f"{likeliest:.1%}", f"{seconds:.1f}"])
+        rows.append(
+            [
+                name,
+                f"{result.objective[-1]:.2f}",
+                f"{correct:.1%}",
+                f"{likeliest:.1%}",
+                f"{seconds:.1f}",
+            ]
+        )
 
     def named(words: list[np.ndarray]) -> list:
-        return [[list(map(str, np.flatnonzero(letter).tolist())) for letter in word] for word in words]
+        return [
+            [list(map(str, np.flatnonzero(letter).tolist())) for letter in word] for word in words
+        ]
 
     peer, seconds = timed(lambda: Crfsuite(named(x), y, all_states=True))
     correct = accuracy([np.array(word, int) for word in peer.predict(named(x_test))], y_test)
     rows.insert(1, ["CRFsuite", f"{peer.objective:.2f}", f"{correct:.1%}", "", f"{seconds:.1f}"])
-    yield table(["", "objective", "test letters, best labelling", "likeliest letters", "seconds"], rows)
+    yield table(
+        ["", "objective", "test letters, best labelling", "likeliest letters", "seconds"], rows
+    )

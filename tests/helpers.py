@@ -1,5 +1,10 @@
 """What several test files share."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 
@@ -44,8 +49,19 @@ def noisy_examples(sizes, hidden=0.3, seed=0):
 
 
 def chain_data(sizes=(4, 6, 4, 6, 6, 4, 6), hidden=0.3, seed=0, **options):
-    return lsp.dataset([lsp.chain(n, 3) for n in sizes], *noisy_examples(sizes, hidden, seed), **options)
+    return lsp.dataset(
+        [lsp.chain(n, 3) for n in sizes], *noisy_examples(sizes, hidden, seed), **options
+    )
 
 
 def grid_data(count=6, hidden=0.3, seed=0):
     return lsp.dataset(lsp.grid((3, 3), 3), *noisy_examples([9] * count, hidden, seed))
+
+
+def run_script(body, devices=4):
+    """Start Python on `body`, with latentsp, NumPy, JAX and these helpers imported."""
+    flags = os.environ["XLA_FLAGS"].replace("device_count=4", f"device_count={devices}")
+    environment = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": str(Path(__file__).parent)}
+    return subprocess.Popen(
+        [sys.executable, "-c", f"from helpers import *\n{body}"], env=environment
+    )

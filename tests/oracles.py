@@ -57,16 +57,28 @@ class Model:
     def _polytope(self, regions, agree):
         """A x = b: each region sums to 1, and agrees with the regions inside it."""
         ends = np.cumsum([0] + [table.size for *_, table in regions])
-        ids = [np.arange(a, b).reshape(r[3].shape) for a, b, r in zip(ends, ends[1:], regions, strict=False)]
+        ids = [
+            np.arange(a, b).reshape(r[3].shape)
+            for a, b, r in zip(ends, ends[1:], regions, strict=False)
+        ]
         rows = [np.isin(np.arange(ends[-1]), own) * 1.0 for own in ids]
-        for (child, small), (parent, large) in itertools.permutations(zip(regions, ids, strict=True), 2):
+        for (child, small), (parent, large) in itertools.permutations(
+            zip(regions, ids, strict=True), 2
+        ):
             if set(child[2]) < set(parent[2]) and (len(child[2]) == 1 or agree(parent, child)):
-                front = np.moveaxis(large, [parent[2].index(i) for i in child[2]], range(small.ndim))
+                front = np.moveaxis(
+                    large, [parent[2].index(i) for i in child[2]], range(small.ndim)
+                )
                 for state in np.ndindex(small.shape):
-                    rows.append(np.isin(np.arange(ends[-1]), front[state]) - 1.0 * (np.arange(ends[-1]) == small[state]))
+                    rows.append(
+                        np.isin(np.arange(ends[-1]), front[state])
+                        - 1.0 * (np.arange(ends[-1]) == small[state])
+                    )
         return np.array(rows), (np.arange(len(rows)) < len(ids)) * 1.0, ids
 
-    def relax(self, counting=None, temperature=1.0, potentials=None, allowed=None, agree=lambda *_: False):
+    def relax(
+        self, counting=None, temperature=1.0, potentials=None, allowed=None, agree=lambda *_: False
+    ):
         """max Σ <b, θ> + ε Σ c H(b) over the local polytope, and that b."""
         regions = list(self.regions(potentials))
         matrix, target, ids = self._polytope(regions, agree)
@@ -82,7 +94,11 @@ class Model:
             for i, states in zip(scope, np.indices(table.shape), strict=True):
                 inside *= mask[i][states]
             start.append(inside.ravel() / inside.sum())
-            number = 1.0 if counting is None else np.broadcast_to(counting[name], len(self.potentials[name]))[row]
+            number = (
+                1.0
+                if counting is None
+                else np.broadcast_to(counting[name], len(self.potentials[name]))[row]
+            )
             weight.append(np.full(table.size, temperature * number))
         start, weight = np.concatenate(start), np.concatenate(weight)
         free = start > 0
@@ -129,7 +145,12 @@ def loopy(seed=0, scale=1.0):
 def lattice(seed=0, scale=1.0, states=2):
     """A 3×3 grid."""
     horizontal = [(i, i + 1) for i in range(9) if i % 3 < 2]
-    return Model([states] * 9, {"horizontal": horizontal, "vertical": [(i, i + 3) for i in range(6)]}, seed, scale)
+    return Model(
+        [states] * 9,
+        {"horizontal": horizontal, "vertical": [(i, i + 3) for i in range(6)]},
+        seed,
+        scale,
+    )
 
 
 def path(seed=0, scale=1.0):

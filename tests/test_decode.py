@@ -5,10 +5,8 @@ import numpy as np
 import oracles
 import pytest
 from helpers import graph_of
-from oracles import Model
+from oracles import Model, approx
 from scipy import special
-
-from oracles import approx
 
 import latentsp as lsp
 
@@ -33,7 +31,9 @@ def test_loopy_scores_and_bounds_enclose_the_optimum():
         assert best.bound >= scores.max() and best.gap >= 0
         assert not best.optimal or best.score == approx(scores.max(), abs=1e-4)
         for i, count in enumerate(model.num_states):  # no single change helps
-            assert all(scores[tuple(best.labels.at[i].set(k))] <= best.score + 1e-4 for k in range(count))
+            assert all(
+                scores[tuple(best.labels.at[i].set(k))] <= best.score + 1e-4 for k in range(count)
+            )
         proved += best.optimal
     assert 15 <= proved < 30
 
@@ -47,7 +47,9 @@ def test_ties_on_loops_stay_consistent_under_jit():
 def test_the_search_colours_a_hard_graph_and_proves_when_that_is_impossible():
     rng = np.random.default_rng(0)
     planted = rng.integers(3, size=60)
-    pairs = np.array([p for p in itertools.combinations(range(60), 2) if planted[p[0]] != planted[p[1]]])
+    pairs = np.array(
+        [p for p in itertools.combinations(range(60), 2) if planted[p[0]] != planted[p[1]]]
+    )
     graph = lsp.factor_graph([3] * 60, {"edges": rng.permutation(pairs)[:150]})
     assert jax.jit(lsp.decode)(graph, {"edges": DIFFERENT}).status == lsp.Status.NO_LABELLING
     best = lsp.decode(graph, {"edges": DIFFERENT})
@@ -61,10 +63,18 @@ def test_the_search_colours_a_hard_graph_and_proves_when_that_is_impossible():
 def test_marginal_map_equals_enumeration_when_hidden_subtrees_hang_from_outputs():
     hidden, differs = np.arange(7) >= 3, 0
     for seed in range(12):
-        model = Model([3] * 7, {"edges": [(0, 1), (1, 2), (0, 3), (1, 4), (2, 5), (5, 6)]}, seed, 1.5)
+        model = Model(
+            [3] * 7, {"edges": [(0, 1), (1, 2), (0, 3), (1, 4), (2, 5), (5, 6)]}, seed, 1.5
+        )
         truth = special.logsumexp(model.scores(), axis=(3, 4, 5, 6))
         best = lsp.decode(graph_of(model), model.potentials, hidden=hidden)
-        assert best.labels.tolist() == [*np.unravel_index(truth.argmax(), truth.shape), -1, -1, -1, -1]
+        assert best.labels.tolist() == [
+            *np.unravel_index(truth.argmax(), truth.shape),
+            -1,
+            -1,
+            -1,
+            -1,
+        ]
         assert best.score == approx(truth.max(), abs=1e-4) and best.bound >= truth.max()
         differs += truth.argmax() != model.scores().max((3, 4, 5, 6)).argmax()
     assert differs
@@ -88,10 +98,16 @@ def test_samples_follow_the_enumerated_distribution(make, sweeps):
     evidence = np.where(np.arange(len(model.num_states)) == 2, 1, -1)
 
     def draw(key):
-        return lsp.sample(key, graph_of(model), model.potentials, evidence, temperature=1.5, sweeps=sweeps).labels
+        return lsp.sample(
+            key, graph_of(model), model.potentials, evidence, temperature=1.5, sweeps=sweeps
+        ).labels
 
     frequency = np.zeros(model.num_states)
-    np.add.at(frequency, tuple(np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), count))).T), 1 / count)
+    np.add.at(
+        frequency,
+        tuple(np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), count))).T),
+        1 / count,
+    )
     p = special.softmax(model.scores(allowed=evidence) / 1.5)
     assert (abs(frequency - p) <= 5 * np.sqrt(p / count) + 2 / count * (p > 0)).all()
 

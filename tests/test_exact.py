@@ -2,9 +2,8 @@ import numpy as np
 import oracles
 import pytest
 from helpers import graph_of
-from scipy import special
-
 from oracles import approx
+from scipy import special
 
 import latentsp as lsp
 

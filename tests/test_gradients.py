@@ -4,9 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from helpers import TIGHT, graph_of
-from oracles import assert_trees_close, dot, slope
-
-from oracles import approx
+from oracles import approx, assert_trees_close, dot, slope
 
 import latentsp as lsp
 
@@ -32,7 +30,9 @@ def test_gradients_through_marginals_match_finite_differences(case):
         result = lsp.infer(graph_of(model), potentials, temperature=point["t"], solver=solver)
         return sum(jnp.vdot(jnp.sin(result.marginals[k]), weights[k]) for k in weights)
 
-    assert dot(jax.grad(summary)(point), direction) == approx(slope(summary, point, direction), rel=1e-4)
+    assert dot(jax.grad(summary)(point), direction) == approx(
+        slope(summary, point, direction), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("make", [oracles.path, oracles.forest, oracles.lattice])
@@ -65,7 +65,9 @@ def test_unrolling_keeps_far_less_than_a_set_of_messages_for_each_sweep():
 
     def memory(sweeps):
         def loss(u):
-            return lsp.marginal_loss(graph, {"unary": u}, np.zeros(576, int), solver=lsp.Solver(unroll=sweeps))
+            return lsp.marginal_loss(
+                graph, {"unary": u}, np.zeros(576, int), solver=lsp.Solver(unroll=sweeps)
+            )
 
         return jax.jit(jax.grad(loss)).lower(unary).compile().memory_analysis().temp_size_in_bytes
 

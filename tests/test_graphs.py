@@ -11,7 +11,9 @@ def random_graph(seed):
     rng = np.random.default_rng(seed)
     size = rng.integers(5, 40)
     groups = {
-        f"arity{arity}": np.array([rng.choice(size, arity, replace=False) for _ in range(rng.integers(1, 30))])
+        f"arity{arity}": np.array(
+            [rng.choice(size, arity, replace=False) for _ in range(rng.integers(1, 30))]
+        )
         for arity in (2, 3, 4)
     }
     return lsp.factor_graph(rng.integers(1, 4, size), groups)
@@ -45,15 +47,21 @@ def test_tree_weights_are_positive_and_lie_in_the_forest_polytope(seed):
         assert ((rho[name] > 0) == group.outer).all() and rho[name].max() <= 1
     for share in np.linspace(0.2, 1, 30):
         inside = rng.random(graph.num_variables) < share
-        links = sum(rho[k] @ np.maximum(inside[g.scopes].sum(1) - 1, 0) for k, g in graph.groups.items())
+        links = sum(
+            rho[k] @ np.maximum(inside[g.scopes].sum(1) - 1, 0) for k, g in graph.groups.items()
+        )
         assert links <= max(inside.sum() - 1, 0) + 1e-9
 
 
 def test_pairwise_tree_weights_come_from_spanning_trees():
     graph = lsp.grid((5, 7), 2, neighbours=8)
     edges = np.concatenate(list(graph.scopes.values()))
-    components = csgraph.connected_components(sparse.coo_array((np.ones(len(edges)), edges.T), (35, 35)))[0]
-    assert sum(g.rooted.sum() for g in graph.groups.values()) == graph.num_forests * (35 - components)
+    components = csgraph.connected_components(
+        sparse.coo_array((np.ones(len(edges)), edges.T), (35, 35))
+    )[0]
+    assert sum(g.rooted.sum() for g in graph.groups.values()) == graph.num_forests * (
+        35 - components
+    )
 
 
 def test_two_triples_that_share_two_variables_are_a_cycle():

@@ -7,10 +7,8 @@ import optax
 import oracles
 import pytest
 from helpers import graph_of, noisy_examples, padded_potentials, tagger, zeros
-from oracles import Model, assert_trees_close
+from oracles import Model, approx, assert_trees_close
 from scipy import sparse, special
-
-from oracles import approx
 
 import latentsp as lsp
 
@@ -48,7 +46,9 @@ def test_huge_scores_and_tiny_temperatures_give_distributions(make):
     model = make()
     for offset, scale, temperature in (1e6, 1, 1.0), (0, 1e6, 1.0), (0, 1, 1e-6):
         potentials = {k: offset + scale * v for k, v in model.potentials.items()}
-        for table in lsp.infer(graph_of(model), potentials, temperature=temperature).marginals.values():
+        for table in lsp.infer(
+            graph_of(model), potentials, temperature=temperature
+        ).marginals.values():
             assert 0 <= table.min() <= table.max() <= 1 + 1e-6
             np.testing.assert_allclose(table.reshape(len(table), -1).sum(1), 1, atol=1e-5)
 
@@ -80,30 +80,50 @@ def test_a_star_with_ten_thousand_leaves():
     result = lsp.infer(graph, {"edges": np.eye(2)})
     assert result.log_partition == approx(np.log(2) + 10_000 * np.log1p(np.e), rel=1e-5)
     swept = lsp.infer(graph, {"edges": np.eye(2)}, counting="uniform")
-    np.testing.assert_allclose([result.marginals["unary"], swept.marginals["unary"]], 0.5, atol=1e-4)
+    np.testing.assert_allclose(
+        [result.marginals["unary"], swept.marginals["unary"]], 0.5, atol=1e-4
+    )
 
 
 def test_isolated_variables_components_and_empty_groups():
     unary = np.random.default_rng(0).normal(size=(6, 2))
     for groups in {}, {"edges": []}:
         for counting in "trw", "uniform":
-            result = lsp.infer(lsp.factor_graph([2] * 6, groups), {"unary": unary}, counting=counting)
-            np.testing.assert_allclose(result.marginals["unary"], special.softmax(unary, 1), atol=1e-6)
+            result = lsp.infer(
+                lsp.factor_graph([2] * 6, groups), {"unary": unary}, counting=counting
+            )
+            np.testing.assert_allclose(
+                result.marginals["unary"], special.softmax(unary, 1), atol=1e-6
+            )
     loop, table = [(0, 1), (1, 2), (2, 0)], np.array([[1.0, 0], [0.5, 2]])
-    parts = lsp.infer(lsp.factor_graph([2] * 3, {"e": loop}), {"unary": unary[:3], "e": table}).log_partition
+    parts = lsp.infer(
+        lsp.factor_graph([2] * 3, {"e": loop}), {"unary": unary[:3], "e": table}
+    ).log_partition
     parts += special.logsumexp(unary[3][:, None] + unary[4] + table) + special.logsumexp(unary[5])
-    whole = lsp.infer(lsp.factor_graph([2] * 6, {"e": [*loop, (3, 4)]}), {"unary": unary, "e": table})
+    whole = lsp.infer(
+        lsp.factor_graph([2] * 6, {"e": [*loop, (3, 4)]}), {"unary": unary, "e": table}
+    )
     assert whole.log_partition == approx(parts, abs=1e-4)
 
 
 def test_factors_on_the_same_variables_are_merged():
-    model = Model([2, 3, 2], {"a": [(0, 1), (1, 2), (1, 0)], "b": [(2, 1)], "single": [(1,), (1,)], "none": np.zeros((2, 0), int)})
+    model = Model(
+        [2, 3, 2],
+        {
+            "a": [(0, 1), (1, 2), (1, 0)],
+            "b": [(2, 1)],
+            "single": [(1,), (1,)],
+            "none": np.zeros((2, 0), int),
+        },
+    )
     result = lsp.infer(graph_of(model), model.potentials)
     value, marginals = model.enumerate()
     assert result.log_partition == approx(value, abs=1e-4)
     assert_trees_close(result.marginals, marginals)
     twice = lsp.factor_graph([2, 2], {"edges": [(0, 1), (1, 0)]})
-    assert lsp.infer(twice, {"edges": np.stack([3 * np.eye(2), -3 * np.eye(2)])}).log_partition == approx(np.log(4))
+    assert lsp.infer(
+        twice, {"edges": np.stack([3 * np.eye(2), -3 * np.eye(2)])}
+    ).log_partition == approx(np.log(4))
 
 
 def test_wrong_shapes_and_keys_are_named():
@@ -113,14 +133,22 @@ def test_wrong_shapes_and_keys_are_named():
     with pytest.raises(ValueError, match="unknown potentials key 'edge'"):
         lsp.infer(graph, {"edge": np.zeros((2, 3))})
     with pytest.raises(ValueError, match="are they transposed"):
-        lsp.infer(lsp.factor_graph([2] * 4, {"edges": [(0, 1, 2), (1, 2, 3)]}), {"edges": np.zeros((2, 2))})
+        lsp.infer(
+            lsp.factor_graph([2] * 4, {"edges": [(0, 1, 2), (1, 2, 3)]}),
+            {"edges": np.zeros((2, 2))},
+        )
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, 1e30])
 def test_padding_gets_no_mass_whatever_it_holds(fill):
     model = Model([1, 2, 7], {"edges": [(0, 1), (2, 1), (2, 0)]})
-    spoiled = {k: np.where(model.enumerate()[1][k] > 0, v, fill) for k, v in model.potentials.items()}
-    result, clean = lsp.infer(graph_of(model), spoiled), lsp.infer(graph_of(model), model.potentials)
+    spoiled = {
+        k: np.where(model.enumerate()[1][k] > 0, v, fill) for k, v in model.potentials.items()
+    }
+    result, clean = (
+        lsp.infer(graph_of(model), spoiled),
+        lsp.infer(graph_of(model), model.potentials),
+    )
     assert_trees_close(result.marginals, clean.marginals, 0)
     assert not result.marginals["unary"][0, 1:].any() and not result.marginals["unary"][1, 2:].any()
 
@@ -128,29 +156,40 @@ def test_padding_gets_no_mass_whatever_it_holds(fill):
 def start(params, data):
     """The objective and its gradient, without the regulariser."""
 
-
     fit = lsp.train(tagger, params, data, regularization=0.0, optimizer=optax.sgd(1.0), max_steps=1)
     return fit.objective[0], {k: params[k] - fit.params[k] for k in params}
 
 
 def test_sequences_of_length_zero_one_and_five():
-    params, (inputs, labels) = lsp.perturb(jax.random.key(0), zeros(), scale=1.0), noisy_examples([0, 1, 5], 0)
+    params, (inputs, labels) = (
+        lsp.perturb(jax.random.key(0), zeros(), scale=1.0),
+        noisy_examples([0, 1, 5], 0),
+    )
     graphs = [lsp.chain(len(x), 3) for x in inputs]
-    losses = [lsp.loss(g, tagger(params, x), y) for g, x, y in zip(graphs, inputs, labels, strict=True)]
+    losses = [
+        lsp.loss(g, tagger(params, x), y) for g, x, y in zip(graphs, inputs, labels, strict=True)
+    ]
     assert losses[0] == 0
-    assert losses[1] == approx(-special.log_softmax(inputs[1][0] @ params["emit"])[labels[1][0]], abs=1e-5)
+    assert losses[1] == approx(
+        -special.log_softmax(inputs[1][0] @ params["emit"])[labels[1][0]], abs=1e-5
+    )
     data = lsp.dataset(graphs, inputs, labels)
     assert start(params, data)[0] == approx(sum(losses), abs=1e-4)
     for joint in False, True:
         assert [len(y) for y in lsp.predict(tagger, params, data, joint=joint)] == [0, 1, 5]
-    assert lsp.decode(graphs[0], {}).labels.shape == (0,) and lsp.infer(graphs[0], {}).log_partition == 0
+    assert (
+        lsp.decode(graphs[0], {}).labels.shape == (0,)
+        and lsp.infer(graphs[0], {}).log_partition == 0
+    )
 
 
 def test_an_example_alone_and_padded_has_the_same_loss_and_gradient():
     model, labels = oracles.loopy(), np.array([1, -1, 0, -1, 2])
     padded = lsp.pad_graphs([graph_of(model), graph_of(oracles.forest())])[0]
     alone = jax.value_and_grad(lsp.loss, 1)(graph_of(model), model.potentials, labels)
-    among = jax.value_and_grad(lsp.loss, 1)(padded, padded_potentials(padded, model.potentials), np.pad(labels, (0, 4)))
+    among = jax.value_and_grad(lsp.loss, 1)(
+        padded, padded_potentials(padded, model.potentials), np.pad(labels, (0, 4))
+    )
     assert among[0] == approx(alone[0], abs=1e-4)
     assert_trees_close(among[1], padded_potentials(padded, alone[1], 0.0), 1e-3)
 
@@ -163,9 +202,14 @@ def test_a_label_out_of_range_names_the_example_and_the_variable(label):
 
 def test_no_label_gives_zero_loss_and_sets_of_labels_are_summed():
     model = oracles.loopy()
-    value, gradient = jax.value_and_grad(lsp.loss, 1)(graph_of(model), model.potentials, np.full(5, -1))
+    value, gradient = jax.value_and_grad(lsp.loss, 1)(
+        graph_of(model), model.potentials, np.full(5, -1)
+    )
     assert value == 0 and not any(g.any() for g in gradient.values())
-    model, labels = Model([3] * 3, {"edges": [(0, 1), (1, 2)]}), np.array([[1, 0, 0], [1, 1, 1], [0, 1, 1]], bool)
+    model, labels = (
+        Model([3] * 3, {"edges": [(0, 1), (1, 2)]}),
+        np.array([[1, 0, 0], [1, 1, 1], [0, 1, 1]], bool),
+    )
     expected = model.enumerate()[0] - model.enumerate(allowed=labels)[0]
     assert lsp.loss(graph_of(model), model.potentials, labels) == approx(expected, abs=1e-5)
 
@@ -191,15 +235,26 @@ def test_clamps_and_forbidden_transitions_are_never_violated(graph):
     rng, table = np.random.default_rng(0), np.where(np.eye(3), -np.inf, 0)
     for _ in range(20):
         evidence = np.where(np.arange(9) == rng.integers(9), 1, -1)
-        best = lsp.decode(graph, {"unary": rng.normal(size=(9, 3)) + [5, 0, 0], **dict.fromkeys(graph.scopes, table)}, evidence)
+        best = lsp.decode(
+            graph,
+            {"unary": rng.normal(size=(9, 3)) + [5, 0, 0], **dict.fromkeys(graph.scopes, table)},
+            evidence,
+        )
         labels = np.asarray(best.labels)
-        assert labels[evidence == 1] == 1 and all(np.diff(labels[s]).all() for s in graph.scopes.values())
+        assert labels[evidence == 1] == 1 and all(
+            np.diff(labels[s]).all() for s in graph.scopes.values()
+        )
 
 
 def test_two_hundred_padded_graphs_share_one_compilation(compilations):
     rng = np.random.default_rng(0)
     sizes = rng.integers(4, 12, 200)
-    graphs = lsp.pad_graphs(lsp.factor_graph([2] * n, {"edges": [rng.choice(n, 2, replace=False) for _ in range(n + 2)]}) for n in sizes)
+    graphs = lsp.pad_graphs(
+        lsp.factor_graph(
+            [2] * n, {"edges": [rng.choice(n, 2, replace=False) for _ in range(n + 2)]}
+        )
+        for n in sizes
+    )
     lsp.infer(graphs[0], {})
     before = len(compilations)
     values = [float(lsp.infer(graph, {}).log_partition) for graph in graphs]

@@ -4,9 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from helpers import TIGHT, graph_of, padded_potentials, stack
-from oracles import Model, assert_trees_close
-
-from oracles import approx
+from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
 from latentsp.inference import elementary
@@ -25,7 +23,13 @@ def test_forests_equal_enumeration_whatever_max_sweeps_is(make):
     for seed, temperature in enumerate([1.0, 1.0, 3.0, 0.3, 0.05]):
         model = make(seed)
         evidence = np.where(np.arange(len(model.num_states)) == seed, 0, -1)
-        result = lsp.infer(graph_of(model), model.potentials, evidence, temperature=temperature, solver=lsp.Solver(1))
+        result = lsp.infer(
+            graph_of(model),
+            model.potentials,
+            evidence,
+            temperature=temperature,
+            solver=lsp.Solver(1),
+        )
         value, marginals = model.enumerate(allowed=evidence, temperature=temperature)
         assert result.converged and result.log_partition == approx(value, abs=1e-4)
         assert value <= result.bound < value + 1e-3
@@ -37,10 +41,21 @@ def test_loopy_models_reach_a_generic_solvers_optimum(counting, float64):
     for seed, temperature in enumerate([1.0, 0.5, 2.0]):
         model = oracles.loopy(seed)
         graph, evidence = graph_of(model), np.array([-1, -1, seed - 1, -1, -1])
-        explicit = {"unary": np.linspace(0.3, 1, 5), "edges": np.array([0.5, 1, 2, 0.7]), "triples": 0.6}
+        explicit = {
+            "unary": np.linspace(0.3, 1, 5),
+            "edges": np.array([0.5, 1, 2, 0.7]),
+            "triples": 0.6,
+        }
         numbers = {"uniform": None, "trw": tree_reweighted(graph), "explicit": explicit}[counting]
         choice = explicit if counting == "explicit" else counting
-        result = lsp.infer(graph, model.potentials, evidence, temperature=temperature, counting=choice, solver=TIGHT)
+        result = lsp.infer(
+            graph,
+            model.potentials,
+            evidence,
+            temperature=temperature,
+            counting=choice,
+            solver=TIGHT,
+        )
         value, beliefs = model.relax(numbers, temperature, allowed=evidence)
         assert result.log_partition == approx(value, abs=1e-7)
         assert_trees_close(result.marginals, beliefs, 1e-6)
@@ -67,9 +82,16 @@ def test_bethe_is_close_on_a_weak_loop_and_the_bound_still_holds():
 def test_the_bound_holds_after_any_number_of_sweeps():
     for seed in range(12):
         model = oracles.loopy(seed, scale=1 + seed)
-        model.potentials["triples"][0, 0, 0, seed % 2] = model.potentials["edges"][1, 1, 1] = -np.inf
+        model.potentials["triples"][0, 0, 0, seed % 2] = model.potentials["edges"][
+            1, 1, 1
+        ] = -np.inf
         for sweeps, temperature in (1, 1.0), (2, 0.1), (3, 2.0), (500, 1.0):
-            result = lsp.infer(graph_of(model), model.potentials, temperature=temperature, solver=lsp.Solver(sweeps))
+            result = lsp.infer(
+                graph_of(model),
+                model.potentials,
+                temperature=temperature,
+                solver=lsp.Solver(sweeps),
+            )
             assert model.enumerate(temperature=temperature)[0] <= result.bound < np.inf
 
 
@@ -78,7 +100,10 @@ def test_the_bound_holds_after_any_number_of_sweeps():
 def test_the_uniform_dual_never_rises_with_momentum_and_annealing(temperature):
     model = oracles.lattice(3, scale=3.0, states=3)
     options = {"temperature": temperature, "counting": "uniform"}
-    values = [lsp.infer(graph_of(model), model.potentials, solver=lsp.Solver(n), **options).log_partition for n in range(1, 120)]
+    values = [
+        lsp.infer(graph_of(model), model.potentials, solver=lsp.Solver(n), **options).log_partition
+        for n in range(1, 120)
+    ]
     assert np.diff(values).max() < 1e-3 and values[-1] < values[0] - 0.1
 
 
@@ -126,14 +151,24 @@ def test_a_warm_start_forgets_earlier_evidence():
 
 def test_nested_vmap_over_unaries_and_temperatures_equals_separate_calls():
     model = oracles.lattice(states=3)
-    unaries, temperatures = np.random.default_rng(0).normal(size=(3, 9, 3)), jnp.array([0.0, 0.01, 1.0])
+    unaries, temperatures = (
+        np.random.default_rng(0).normal(size=(3, 9, 3)),
+        jnp.array([0.0, 0.01, 1.0]),
+    )
 
     def run(unary, temperature):
-        result = lsp.infer(graph_of(model), model.potentials | {"unary": unary}, temperature=temperature, counting="uniform")
+        result = lsp.infer(
+            graph_of(model),
+            model.potentials | {"unary": unary},
+            temperature=temperature,
+            counting="uniform",
+        )
         return result.log_partition
 
     together = jax.jit(jax.vmap(jax.vmap(run, (0, None)), (None, 0)))(unaries, temperatures)
-    np.testing.assert_allclose(together, [[run(u, t) for u in unaries] for t in temperatures], atol=2e-3)
+    np.testing.assert_allclose(
+        together, [[run(u, t) for u in unaries] for t in temperatures], atol=2e-3
+    )
 
 
 def test_padding_changes_nothing_and_stacked_graphs_can_be_mapped():
@@ -153,7 +188,13 @@ def test_changing_values_does_not_recompile(compilations):
     for step, x in enumerate([1.0, 0.5, 0.0, 2.0]):
         counting = {"unary": np.full(5, 1 + x), "edges": 1 + x, "triples": 1.0}
         before = len(compilations)
-        lsp.infer(graph_of(model), model.potentials, temperature=x, counting=counting, solver=lsp.Solver(900 + step, 1e-3 * (1 + x)))
+        lsp.infer(
+            graph_of(model),
+            model.potentials,
+            temperature=x,
+            counting=counting,
+            solver=lsp.Solver(900 + step, 1e-3 * (1 + x)),
+        )
         assert step == 0 or len(compilations) == before
 
 
@@ -161,14 +202,20 @@ def test_shared_tables_missing_keys_and_low_precision_inputs():
     model = oracles.path()
     table = jnp.asarray(model.potentials["edges"][0], jnp.bfloat16)
     result = lsp.infer(lsp.chain(5, 3), {"edges": table})
-    expected = model.enumerate({"unary": np.zeros((5, 3)), "edges": np.tile(np.float32(table), (4, 1, 1))})[1]
+    expected = model.enumerate(
+        {"unary": np.zeros((5, 3)), "edges": np.tile(np.float32(table), (4, 1, 1))}
+    )[1]
     assert result.marginals["edges"].dtype == jnp.float32
     assert_trees_close(result.marginals, expected)
 
 
 def test_the_inner_loops_exp_and_log_are_accurate():
     x = -np.geomspace(1e-6, 85, 20_000, dtype=np.float32)
-    np.testing.assert_allclose(jax.jit(elementary.negative_exp)(x), np.exp(np.float64(x)), rtol=5e-6)
+    np.testing.assert_allclose(
+        jax.jit(elementary.negative_exp)(x), np.exp(np.float64(x)), rtol=5e-6
+    )
     assert elementary.negative_exp(jnp.array([-jnp.inf, -1e30, 0.0])).tolist() == [0, 0, 1]
     y = np.geomspace(1e-30, 1e10, 20_000, dtype=np.float32)
-    np.testing.assert_allclose(jax.jit(elementary.positive_log)(y), np.log(np.float64(y)), rtol=5e-7, atol=1e-7)
+    np.testing.assert_allclose(
+        jax.jit(elementary.positive_log)(y), np.log(np.float64(y)), rtol=5e-7, atol=1e-7
+    )

@@ -3,11 +3,9 @@ import numpy as np
 import oracles
 import pytest
 from helpers import TIGHT, graph_of
-from oracles import Model, assert_trees_close
+from oracles import Model, approx, assert_trees_close
 from scipy import special
 from test_infer import tree_reweighted
-
-from oracles import approx
 
 import latentsp as lsp
 
@@ -28,7 +26,16 @@ def test_loss_and_gradient_equal_program_1_by_a_generic_solver(counting, float64
 
         def loss(potentials, graph=graph, hats=hats, extra=clamped_loss):
             options = {"clamped_counting": hats, "clamped_loss": lambda _: {"unary": extra}}
-            return lsp.loss(graph, potentials, LABELS, temperature=0.8, counting=counting, task_loss="hamming", solver=TIGHT, **options)
+            return lsp.loss(
+                graph,
+                potentials,
+                LABELS,
+                temperature=0.8,
+                counting=counting,
+                task_loss="hamming",
+                solver=TIGHT,
+                **options,
+            )
 
         free, b = model.relax(numbers, 0.8, with_unary(model, ~model.mask(LABELS)))
         clamped, d = model.relax(hats, 0.8, with_unary(model, clamped_loss), LABELS)
@@ -43,11 +50,18 @@ def test_each_form_of_task_loss_gives_the_latent_hinge_loss_at_temperature_zero(
     cases = [
         ("hamming", with_unary(model, ~model.mask(LABELS))),
         (costs, with_unary(model, np.where(LABELS[:, None] < 0, 0, costs[LABELS]))),
-        (lambda y: {"edges": table * y[0]}, model.potentials | {"edges": model.potentials["edges"] + table}),
+        (
+            lambda y: {"edges": table * y[0]},
+            model.potentials | {"edges": model.potentials["edges"] + table},
+        ),
     ]
     for task_loss, augmented in cases:
-        value = lsp.loss(graph_of(model), model.potentials, LABELS, temperature=0.0, task_loss=task_loss)
-        assert value == approx(model.scores(augmented).max() - model.scores(allowed=LABELS).max(), abs=1e-4)
+        value = lsp.loss(
+            graph_of(model), model.potentials, LABELS, temperature=0.0, task_loss=task_loss
+        )
+        assert value == approx(
+            model.scores(augmented).max() - model.scores(allowed=LABELS).max(), abs=1e-4
+        )
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.4])
@@ -57,24 +71,36 @@ def test_separate_temperatures_give_the_marginal_structured_svm(temperature):
     def reference(potentials):
         augmented = potentials | {"unary": potentials["unary"] + ~model.mask(LABELS)}
         outputs = special.logsumexp(model.scores(augmented), axis=(1, 3))
-        free = temperature * special.logsumexp(outputs / temperature) if temperature else outputs.max()
+        free = (
+            temperature * special.logsumexp(outputs / temperature) if temperature else outputs.max()
+        )
         return free - model.enumerate(potentials, LABELS)[0]
 
     def loss(potentials):
-        options = {"hidden_temperature": 1.0, "task_loss": "hamming", "solver": lsp.Solver(tolerance=1e-5)}
+        options = {
+            "hidden_temperature": 1.0,
+            "task_loss": "hamming",
+            "solver": lsp.Solver(tolerance=1e-5),
+        }
         return lsp.loss(graph_of(model), potentials, LABELS, temperature=temperature, **options)
 
     value, gradient = jax.value_and_grad(loss)(model.potentials)
     direction = Model([3] * 5, model.groups, 1).potentials
     assert value == approx(reference(model.potentials), abs=1e-3)
-    assert oracles.dot(gradient, direction) == approx(oracles.slope(reference, model.potentials, direction), abs=5e-3)
+    assert oracles.dot(gradient, direction) == approx(
+        oracles.slope(reference, model.potentials, direction), abs=5e-3
+    )
     with pytest.raises(NotImplementedError):
         jax.jvp(jax.grad(loss), (model.potentials,), (direction,))
 
 
 def test_messages_carried_between_calls_add_up_to_convergence():
     model, messages, statuses = oracles.loopy(), None, []
-    step = jax.jit(lambda m: lsp.loss_with_messages(graph_of(model), model.potentials, LABELS, m, solver=lsp.Solver(1)))
+    step = jax.jit(
+        lambda m: lsp.loss_with_messages(
+            graph_of(model), model.potentials, LABELS, m, solver=lsp.Solver(1)
+        )
+    )
     for _ in range(40):
         value, info = step(messages)
         messages, statuses = info.messages, [*statuses, info.status]
@@ -86,4 +112,6 @@ def test_the_marginal_loss_is_the_log_loss_of_the_labelled_marginals():
     model = oracles.path()
     marginals = model.enumerate()[1]["unary"]
     expected = -np.log(marginals[[0, 2, 4], [1, 0, 2]]).sum()
-    assert lsp.marginal_loss(graph_of(model), model.potentials, LABELS) == approx(expected, abs=1e-4)
+    assert lsp.marginal_loss(graph_of(model), model.potentials, LABELS) == approx(
+        expected, abs=1e-4
+    )

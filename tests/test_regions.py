@@ -5,9 +5,7 @@ import numpy as np
 import oracles
 import pytest
 from helpers import TIGHT, padded_potentials, stack
-from oracles import Model, assert_trees_close
-
-from oracles import approx
+from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
 
@@ -27,7 +25,9 @@ def always(*_):
     return True
 
 
-@pytest.mark.parametrize("counting", [None, {"unary": 0.4, "quads": [1.5, 0.8], "triples": 0.5, "pairs": [0.2, 1, 2]}])
+@pytest.mark.parametrize(
+    "counting", [None, {"unary": 0.4, "quads": [1.5, 0.8], "triples": 0.5, "pairs": [0.2, 1, 2]}]
+)
 def test_deep_region_graphs_reach_a_generic_solvers_optimum_monotonically(counting, float64):
     model = nested()
     graph, evidence = lsp.region_graph(model.num_states, GROUPS), np.array([-1, -1, -1, -1, -1, 1])
@@ -38,15 +38,24 @@ def test_deep_region_graphs_reach_a_generic_solvers_optimum_monotonically(counti
     assert_trees_close(result.marginals, beliefs, 1e-6)
     assert result.bound >= model.enumerate(allowed=evidence, temperature=0.7)[0]
     with pytest.warns(lsp.StatusWarning):
-        early = [lsp.infer(graph, model.potentials, evidence, solver=lsp.Solver(n, 1e-14), **options) for n in range(1, 25)]
+        early = [
+            lsp.infer(graph, model.potentials, evidence, solver=lsp.Solver(n, 1e-14), **options)
+            for n in range(1, 25)
+        ]
     assert np.diff([r.log_partition for r in early] + [value]).max() < 1e-10
 
 
 def test_explicit_edges_enforce_only_their_own_agreements(float64):
     model = nested(1)
-    edges = {("quads", "triples"): [(0, 0)], ("triples", "pairs"): [(0, 0)], ("quads", "pairs"): [(1, 1)]}
+    edges = {
+        ("quads", "triples"): [(0, 0)],
+        ("triples", "pairs"): [(0, 0)],
+        ("quads", "pairs"): [(1, 1)],
+    }
     kept = {("quads", 0, "triples", 0), ("triples", 0, "pairs", 0), ("quads", 1, "pairs", 1)}
-    result = lsp.infer(lsp.region_graph(model.num_states, GROUPS, edges=edges), model.potentials, solver=TIGHT)
+    result = lsp.infer(
+        lsp.region_graph(model.num_states, GROUPS, edges=edges), model.potentials, solver=TIGHT
+    )
     value, _ = model.relax(agree=lambda parent, child: (*parent[:2], *child[:2]) in kept)
     assert result.log_partition == approx(value, abs=1e-7)
     assert value > model.relax(agree=always)[0] + 1e-3
@@ -55,7 +64,11 @@ def test_explicit_edges_enforce_only_their_own_agreements(float64):
 def test_squares_close_the_gap_on_a_frustrated_grid():
     model = oracles.lattice()
     signs = np.array([1, 1, -1, -1, 1, 1])[:, None, None]  # every square has one odd edge
-    model.potentials = {"unary": 0.1 * model.potentials["unary"], "horizontal": signs * np.eye(2), "vertical": np.tile(np.eye(2), (6, 1, 1))}
+    model.potentials = {
+        "unary": 0.1 * model.potentials["unary"],
+        "horizontal": signs * np.eye(2),
+        "vertical": np.tile(np.eye(2), (6, 1, 1)),
+    }
     plain = lsp.decode(lsp.grid((3, 3), 2), model.potentials)
     squares = lsp.region_graph([2] * 9, {**model.groups, "squares": lsp.grid_squares((3, 3))})
     tight = lsp.decode(squares, model.potentials)
@@ -64,7 +77,10 @@ def test_squares_close_the_gap_on_a_frustrated_grid():
 
 
 def test_region_graphs_can_be_padded_and_mapped():
-    models = [Model([2] * 4, {"triples": t, "pairs": p}, 1) for t, p in [([(0, 1, 2), (1, 2, 3)], [(2, 1)]), ([(0, 1, 2)], [(0, 2), (2, 3)])]]
+    models = [
+        Model([2] * 4, {"triples": t, "pairs": p}, 1)
+        for t, p in [([(0, 1, 2), (1, 2, 3)], [(2, 1)]), ([(0, 1, 2)], [(0, 2), (2, 3)])]
+    ]
     graphs = lsp.pad_graphs(lsp.region_graph(m.num_states, m.groups) for m in models)
     potentials = [padded_potentials(g, m.potentials) for g, m in zip(graphs, models, strict=True)]
     values = jax.vmap(lsp.infer)(stack(graphs), stack(potentials)).log_partition

@@ -3,10 +3,8 @@ import numpy as np
 import oracles
 import pytest
 from helpers import graph_of
-from oracles import Model
+from oracles import Model, approx
 from scipy import special
-
-from oracles import approx
 
 import latentsp as lsp
 
@@ -27,7 +25,14 @@ CARDINALITIES = [
 
 @pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
 @pytest.mark.parametrize("kind", PAIRS)
-@pytest.mark.parametrize("edges", [[(0, 1), (1, 2), (1, 3), (4, 3), (5, 4), (0, 6)], [(0, 1), (1, 2), (2, 3), (3, 0), (5, 4), (0, 6)]], ids=["tree", "loop"])
+@pytest.mark.parametrize(
+    "edges",
+    [
+        [(0, 1), (1, 2), (1, 3), (4, 3), (5, 4), (0, 6)],
+        [(0, 1), (1, 2), (2, 3), (3, 0), (5, 4), (0, 6)],
+    ],
+    ids=["tree", "loop"],
+)
 def test_pair_factors_equal_their_dense_tables(kind, edges):
     (potential, pattern), model = PAIRS[kind], Model([5] * 7, {"edges": edges})
     for temperature in 4.0, 1.0, 0.0:
@@ -36,7 +41,9 @@ def test_pair_factors_equal_their_dense_tables(kind, edges):
             for table in (potential, WEIGHTS[:, None, None] * pattern)
         )
         assert structured.log_partition == approx(dense.log_partition, abs=1e-3)
-        np.testing.assert_allclose(structured.marginals["unary"], dense.marginals["unary"], atol=2e-3)
+        np.testing.assert_allclose(
+            structured.marginals["unary"], dense.marginals["unary"], atol=2e-3
+        )
         expected = (dense.marginals["edges"] * pattern).sum((1, 2))
         np.testing.assert_allclose(structured.marginals["edges"].weight, expected, atol=5e-3)
 
@@ -47,30 +54,50 @@ def test_cardinality_factors_equal_their_dense_tables_on_a_loop():
         both = [model.potentials | {"sets": x} for x in (potential, table)]
         structured, dense = (lsp.infer(graph_of(model), p) for p in both)
         assert structured.log_partition == approx(dense.log_partition, abs=1e-3)
-        expected = [[row[np.minimum(COUNT, 2) == m].sum() for m in range(3)] for row in np.asarray(dense.marginals["sets"])]
+        expected = [
+            [row[np.minimum(COUNT, 2) == m].sum() for m in range(3)]
+            for row in np.asarray(dense.marginals["sets"])
+        ]
         np.testing.assert_allclose(structured.marginals["sets"].scores, expected, atol=1e-3)
-        assert lsp.exact(graph_of(model), both[0]).score == approx(lsp.exact(graph_of(model), both[1]).score)
+        assert lsp.exact(graph_of(model), both[0]).score == approx(
+            lsp.exact(graph_of(model), both[1]).score
+        )
 
 
 def test_a_factor_on_two_hundred_variables_needs_no_table():
-    graph, unary = lsp.factor_graph([2] * 200, {"all": [range(200)]}), np.random.default_rng(0).normal(size=(200, 2))
+    graph, unary = (
+        lsp.factor_graph([2] * 200, {"all": [range(200)]}),
+        np.random.default_rng(0).normal(size=(200, 2)),
+    )
     odds = unary[:, 1] - unary[:, 0]
     potentials = {"unary": unary, "all": lsp.Cardinality.exactly_one()}
-    np.testing.assert_allclose(lsp.infer(graph, potentials).marginals["unary"][:, 1], special.softmax(odds), atol=1e-5)
+    np.testing.assert_allclose(
+        lsp.infer(graph, potentials).marginals["unary"][:, 1], special.softmax(odds), atol=1e-5
+    )
     assert np.flatnonzero(lsp.decode(graph, potentials).labels).tolist() == [odds.argmax()]
-    either = lsp.infer(graph, {"unary": np.tile([0, -8.0], (200, 1)), "all": lsp.Cardinality.at_least_one()})
+    either = lsp.infer(
+        graph, {"unary": np.tile([0, -8.0], (200, 1)), "all": lsp.Cardinality.at_least_one()}
+    )
     assert either.log_partition == approx(np.log((1 + np.exp(-8.0)) ** 200 - 1), abs=1e-4)
 
 
 def test_wide_factors_on_loops_solve_an_assignment_problem():
     from scipy.optimize import linear_sum_assignment
 
-    cells, gains = np.arange(14 * 14).reshape(14, 14), np.random.default_rng(0).normal(size=(14, 14))
+    cells, gains = (
+        np.arange(14 * 14).reshape(14, 14),
+        np.random.default_rng(0).normal(size=(14, 14)),
+    )
     graph = lsp.factor_graph([2] * cells.size, {"lines": np.concatenate([cells, cells.T])})
-    potentials = {"unary": np.stack([0 * gains.ravel(), gains.ravel()], 1), "lines": lsp.Cardinality.exactly_one()}
+    potentials = {
+        "unary": np.stack([0 * gains.ravel(), gains.ravel()], 1),
+        "lines": lsp.Cardinality.exactly_one(),
+    }
     soft = lsp.infer(graph, potentials).marginals["unary"][:, 1].reshape(14, 14)
     np.testing.assert_allclose([soft.sum(0), soft.sum(1)], 1, atol=2e-3)
-    assert lsp.decode(graph, potentials).score == approx(gains[linear_sum_assignment(-gains)].sum(), abs=1e-3)
+    assert lsp.decode(graph, potentials).score == approx(
+        gains[linear_sum_assignment(-gains)].sum(), abs=1e-3
+    )
 
 
 def test_a_structured_weight_can_be_learned_and_merged():
@@ -80,7 +107,10 @@ def test_a_structured_weight_can_be_learned_and_merged():
     model = Model([3] * 3, graph.scopes)
 
     def reference(point):
-        potentials = {"unary": np.zeros((3, 3)), "edges": np.tile(point["w"] * np.eye(3), (3, 1, 1))}
+        potentials = {
+            "unary": np.zeros((3, 3)),
+            "edges": np.tile(point["w"] * np.eye(3), (3, 1, 1)),
+        }
         return model.enumerate(potentials)[0] - model.enumerate(potentials, labels)[0]
 
     assert structured == approx(oracles.slope(reference, {"w": 0.4}, {"w": 1.0}), abs=1e-4)

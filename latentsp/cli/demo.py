@@ -47,7 +47,9 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     shape, rng = (picture.shape[0], picture.shape[1]), np.random.default_rng(0)
     seen, unseen = picture.reshape(-1, 3) - 0.5 + rng.normal(0, NOISE, (2, truth.size, 3))
     given = np.where(rng.random(truth.size) < HIDDEN, -1, truth)
-    print(f"Training on a noisy {shape[0]}x{shape[1]} photograph with {np.mean(given < 0):.0%} of its labels hidden.")
+    print(
+        f"Training on a noisy {shape[0]}x{shape[1]} photograph with {np.mean(given < 0):.0%} of its labels hidden."
+    )
 
     start = {"colour": np.zeros((3, CLASSES)), "bias": np.zeros(CLASSES)}
     loose, lattice = factor_graph(np.full(truth.size, CLASSES)), grid(shape, CLASSES)
@@ -67,10 +69,16 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     axes = canvas.subplots(1, 5)
     axes[0].imshow(np.clip(seen + 0.5, 0, 1).reshape(*shape, 3))
     axes[0].set_axis_off()
-    for ax, beliefs in zip(axes[1:], (given[:, None] == np.arange(CLASSES), inferred, predicted), strict=False):
+    for ax, beliefs in zip(
+        axes[1:], (given[:, None] == np.arange(CLASSES), inferred, predicted), strict=False
+    ):
         plot_beliefs(beliefs, shape, ax=ax)
     plot_objective(fit, ax=axes[4])
-    for ax, title in zip(axes, ("input", "given labels", "inferred hidden labels", "prediction on new noise", "objective"), strict=True):
+    for ax, title in zip(
+        axes,
+        ("input", "given labels", "inferred hidden labels", "prediction on new noise", "objective"),
+        strict=True,
+    ):
         ax.set_title(title)
     canvas.savefig(figure, dpi=90)
     print(f"Saved {figure}")

@@ -20,24 +20,60 @@ EXIT_HELP = "exit codes: 0 answered; 1 bad input; 2 bad usage; 3 infeasible; 4 u
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="latentsp", description="Inference and learning on graphical models.")
+    parser = argparse.ArgumentParser(
+        prog="latentsp", description="Inference and learning on graphical models."
+    )
     parser.add_argument("--version", action="version", version=version("latentsp"))
     commands = parser.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="learn to segment a photograph with 90%% of its labels hidden")
-    demo.add_argument("--figure", type=Path, default=Path("latentsp-demo.png"), help="default: %(default)s")
+    demo = commands.add_parser(
+        "demo", help="learn to segment a photograph with 90%% of its labels hidden"
+    )
+    demo.add_argument(
+        "--figure", type=Path, default=Path("latentsp-demo.png"), help="default: %(default)s"
+    )
 
-    add = commands.add_parser("solve", help="answer a question about a UAI model", epilog=EXIT_HELP).add_argument
+    add = commands.add_parser(
+        "solve", help="answer a question about a UAI model", epilog=EXIT_HELP
+    ).add_argument
     add("model", help="a .uai or .LG file, perhaps with .gz or .xz")
     add("--evidence", metavar="FILE")
-    add("--task", choices=["marginals", "partition", "map", "marginal-map"], default="marginals", help="default: %(default)s")
+    add(
+        "--task",
+        choices=["marginals", "partition", "map", "marginal-map"],
+        default="marginals",
+        help="default: %(default)s",
+    )
     add("--query", metavar="FILE", help="the variables to maximise over, for marginal-map")
     add("--format", choices=list(output.FORMATS), default="text", help="default: %(default)s")
-    add("--method", choices=["auto", "exact", "messages"], default="auto", help="default: exact if it fits")
-    add("--max-memory", type=float, default=2.0, metavar="GIB", help="for exact answers; default: %(default)s")
+    add(
+        "--method",
+        choices=["auto", "exact", "messages"],
+        default="auto",
+        help="default: exact if it fits",
+    )
+    add(
+        "--max-memory",
+        type=float,
+        default=2.0,
+        metavar="GIB",
+        help="for exact answers; default: %(default)s",
+    )
     add("--counting", choices=NAMES, default="trw", help="default: %(default)s")
-    add("--max-sweeps", type=int, default=DEFAULT_SOLVER.max_sweeps, metavar="N", help="default: %(default)s")
-    add("--tolerance", type=float, default=DEFAULT_SOLVER.tolerance, metavar="X", help="default: %(default)s")
+    add(
+        "--max-sweeps",
+        type=int,
+        default=DEFAULT_SOLVER.max_sweeps,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add(
+        "--tolerance",
+        type=float,
+        default=DEFAULT_SOLVER.tolerance,
+        metavar="X",
+        help="default: %(default)s",
+    )
     return parser
 
 
@@ -48,7 +84,12 @@ def _status_line() -> Iterator[Callable[[str], None]]:
 
     def draw() -> None:
         while not done.wait(0.2):
-            print(f"\r\033[K{stages[-1]} ({time.monotonic() - start:.0f} s)", end="", file=sys.stderr, flush=True)
+            print(
+                f"\r\033[K{stages[-1]} ({time.monotonic() - start:.0f} s)",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
         print("\r\033[K", end="", file=sys.stderr, flush=True)
 
     thread = threading.Thread(target=draw, daemon=True)

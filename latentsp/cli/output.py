@@ -16,7 +16,11 @@ def as_text(question: Question, answer: Answer) -> str:
         f"method   {answer.method}",
         f"answer   {answer.quality}",
     ]
-    for name, value in ("ln Z", answer.log_partition), ("score", answer.score), ("bound", answer.bound):
+    for name, value in (
+        ("ln Z", answer.log_partition),
+        ("score", answer.score),
+        ("bound", answer.bound),
+    ):
         if value is not None:
             lines.append(f"{name:8} {value:.6f}  (log10 {value / math.log(10):.6f})")
     shown = []
@@ -25,7 +29,9 @@ def as_text(question: Question, answer: Answer) -> str:
         lines.append("labels   " + " ".join(shown[:SHOWN]))
     if answer.marginals is not None:
         rows = zip(answer.marginals, question.graph.num_states, strict=True)
-        shown = [f"{i:>8} " + " ".join(f"{p:.4f}" for p in row[:n]) for i, (row, n) in enumerate(rows)]
+        shown = [
+            f"{i:>8} " + " ".join(f"{p:.4f}" for p in row[:n]) for i, (row, n) in enumerate(rows)
+        ]
         lines += ["variable marginals", *shown[:SHOWN]]
     if len(shown) > SHOWN:
         lines.append(f"... and {len(shown) - SHOWN} more; --format json or uai prints them all")
@@ -33,7 +39,9 @@ def as_text(question: Question, answer: Answer) -> str:
 
 
 def as_json(question: Question, answer: Answer) -> str:
-    fields = {"task": question.task} | {key: value for key, value in vars(answer).items() if value is not None}
+    fields = {"task": question.task} | {
+        key: value for key, value in vars(answer).items() if value is not None
+    }
     if answer.labels is not None:
         fields["labels"] = answer.labels.tolist()
     if answer.marginals is not None:
@@ -45,7 +53,9 @@ def as_json(question: Question, answer: Answer) -> str:
 def as_uai(question: Question, answer: Answer) -> str:
     """Empty if there is no answer that the format can hold."""
     if question.task == "partition":
-        return uai_queries.format_partition(-math.inf if answer.log_partition is None else answer.log_partition)
+        return uai_queries.format_partition(
+            -math.inf if answer.log_partition is None else answer.log_partition
+        )
     if answer.marginals is not None:
         return uai_queries.format_marginals(question.graph, answer.marginals)
     if answer.labels is None:

@@ -33,12 +33,18 @@ def plot_beliefs(marginals: Any, shape: tuple[int, int] | None = None, *, ax: An
     if shape is not None and beliefs.ndim == 2 and len(beliefs) == shape[0] * shape[1]:
         beliefs = beliefs.reshape(*shape, -1)
     if beliefs.ndim != 3:
-        raise ValueError(f"expected (height, width, K) marginals, or (N, K) and their shape; got {beliefs.shape}")
+        raise ValueError(
+            f"expected (height, width, K) marginals, or (N, K) and their shape; got {beliefs.shape}"
+        )
     ax = _axes(ax)
     from matplotlib import colormaps
 
     states = beliefs.shape[2]
-    colours = colormaps["tab10"](np.arange(states)) if states <= 10 else colormaps["turbo"](np.linspace(0, 1, states))
+    colours = (
+        colormaps["tab10"](np.arange(states))
+        if states <= 10
+        else colormaps["turbo"](np.linspace(0, 1, states))
+    )
     # A pixel with no belief at all is white.
     ax.imshow(np.clip(1 - beliefs @ (1 - colours[:, :3]), 0, 1), interpolation="nearest")
     ax.set_axis_off()

@@ -42,7 +42,13 @@ class Question:
 def read_question(options: argparse.Namespace) -> Question:
     graph, potentials = read_uai(options.model)
     evidence = read_evidence(options.evidence, graph) if options.evidence else None
-    return Question(options.task, graph, potentials, evidence, read_query(options.query, graph) if options.query else None)
+    return Question(
+        options.task,
+        graph,
+        potentials,
+        evidence,
+        read_query(options.query, graph) if options.query else None,
+    )
 
 
 def _exactly(question: Question, max_bytes: int, announce: Callable[[str], None]) -> Answer:
@@ -58,9 +64,15 @@ def _exactly(question: Question, max_bytes: int, announce: Callable[[str], None]
         total, marginals = elimination.marginals(question.graph)
         answer.log_partition, answer.marginals = float(total), marginals[UNARY]
     else:
-        total, answer.labels = elimination.best(range(len(model.num_states)) if question.query is None else last)
+        total, answer.labels = elimination.best(
+            range(len(model.num_states)) if question.query is None else last
+        )
         answer.score = answer.bound = float(total)
-    return Answer(answer.method, "infeasible") if -np.inf in (answer.log_partition, answer.score) else answer
+    return (
+        Answer(answer.method, "infeasible")
+        if -np.inf in (answer.log_partition, answer.score)
+        else answer
+    )
 
 
 def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
@@ -69,11 +81,19 @@ def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
     if question.task in ("partition", "marginals"):
         result = infer(*model, counting=options.counting, solver=solver)
         status, is_exact = result.status, graph.is_forest and options.counting != "uniform"
-        answer = Answer(f"message passing, {options.counting} counting, {int(result.sweeps)} sweeps", "")
+        answer = Answer(
+            f"message passing, {options.counting} counting, {int(result.sweeps)} sweeps", ""
+        )
         answer.log_partition, answer.bound = float(result.log_partition), float(result.bound)
-        answer.marginals = np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None
+        answer.marginals = (
+            np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None
+        )
     else:
-        hidden = None if question.query is None else ~np.isin(np.arange(graph.num_variables), question.query)
+        hidden = (
+            None
+            if question.query is None
+            else ~np.isin(np.arange(graph.num_variables), question.query)
+        )
         best = decode(*model, hidden=hidden, solver=solver)
         status, is_exact = best.status, bool(best.optimal)
         answer = Answer("message passing and rounding", "", labels=np.asarray(best.labels))
@@ -86,7 +106,9 @@ def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
     return answer
 
 
-def answer(question: Question, options: argparse.Namespace, announce: Callable[[str], None]) -> Answer:
+def answer(
+    question: Question, options: argparse.Namespace, announce: Callable[[str], None]
+) -> Answer:
     if options.method != "messages":
         try:
             return _exactly(question, int(options.max_memory * 2**30), announce)

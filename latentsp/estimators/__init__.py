@@ -3,7 +3,9 @@
 try:
     import sklearn  # noqa: F401
 except ImportError:
-    raise ImportError('latentsp.estimators needs scikit-learn: install the "sklearn" extra') from None
+    raise ImportError(
+        'latentsp.estimators needs scikit-learn: install the "sklearn" extra'
+    ) from None
 
 from latentsp.estimators.chain import ChainCRF
 from latentsp.estimators.graph import GraphCRF, GridCRF

@@ -90,7 +90,9 @@ class BaseCRF(BaseEstimator):
         states = self._num_states
         params = {UNARY: np.zeros((self.n_features_in_, states)), "bias": np.zeros(states)}
         for name in graph.groups:
-            params[name] = np.zeros((*(inputs[name].shape[1:] if name in inputs else ()), states, states))
+            params[name] = np.zeros(
+                (*(inputs[name].shape[1:] if name in inputs else ()), states, states)
+            )
         return params
 
     @property
@@ -105,12 +107,20 @@ class BaseCRF(BaseEstimator):
     def _costs(self, weights: np.ndarray) -> np.ndarray | None:
         if self.task_loss is None:
             if self.temperature == 0:
-                raise ValueError('temperature 0 needs a task_loss, such as "hamming": without one, zero weights are optimal')
+                raise ValueError(
+                    'temperature 0 needs a task_loss, such as "hamming": without one, zero weights are optimal'
+                )
             return None
         size = len(self.classes_)
-        costs = 1 - np.eye(size) if isinstance(self.task_loss, str) and self.task_loss == "hamming" else self.task_loss
+        costs = (
+            1 - np.eye(size)
+            if isinstance(self.task_loss, str) and self.task_loss == "hamming"
+            else self.task_loss
+        )
         if np.shape(costs) != (size, size):
-            raise ValueError(f'task_loss must be None, "hamming" or a matrix of shape {(size, size)}')
+            raise ValueError(
+                f'task_loss must be None, "hamming" or a matrix of shape {(size, size)}'
+            )
         return self._per_state(weights[:, None] * np.asarray(costs), (0, 1))
 
     def _starting_params(self, zeros: dict, previous: dict | None) -> dict:
@@ -135,12 +145,18 @@ class BaseCRF(BaseEstimator):
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
         if not isinstance(self.states_per_label, int | np.integer) or self.states_per_label < 1:
-            raise ValueError(f"states_per_label must be a positive integer; got {self.states_per_label!r}")
+            raise ValueError(
+                f"states_per_label must be a positive integer; got {self.states_per_label!r}"
+            )
         if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
         rows, labels = self._rows(X), self._label_lists(X, y)
         if not rows or len(rows) != len(labels):
-            raise ValueError(f"X has {len(rows)} examples and y has {len(labels)}; they need the same number, at least 1")
+            raise ValueError(
+                f"X has {len(rows)} examples and y has {len(labels)}; they need the same number, at least 1"
+            )
         if sample_weight is not None and not np.any(np.asarray(sample_weight)):
             raise ValueError("every sample weight is zero, so there is nothing to learn")
         previous = getattr(self, "params_", None) if self.warm_start else None
@@ -159,7 +175,9 @@ class BaseCRF(BaseEstimator):
         # Training against scores that disfavour a class makes the weights favour it.
         offset = self._per_state(-self.temperature * np.log(weights) * (costs is None), [0])
         masks = [self._per_state(mask, [1]) for mask in masks]
-        data = dataset(graphs, [x | {"offset": offset} for x in inputs], masks, sample_weight, pad_inputs=True)
+        data = dataset(
+            graphs, [x | {"offset": offset} for x in inputs], masks, sample_weight, pad_inputs=True
+        )
         fit = train(
             self._model,
             self._starting_params(self._zero_params(graphs[0], inputs[0]), previous),
@@ -187,14 +205,23 @@ class BaseCRF(BaseEstimator):
         """For each example, its best states if `joint`, and else each label's marginals."""
         check_is_fitted(self)
         rows = self._rows(X)
-        if rows and self.vocabulary_ is None and len(shape := getattr(rows[0], "shape", ())) == 2 and shape[1] != self.n_features_in_:
-            raise ValueError(f"X has {shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input")
+        if (
+            rows
+            and self.vocabulary_ is None
+            and len(shape := getattr(rows[0], "shape", ())) == 2
+            and shape[1] != self.n_features_in_
+        ):
+            raise ValueError(
+                f"X has {shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input"
+            )
         rows = encode_rows(rows, self.vocabulary_, self.n_features_in_, grow=False)
         if not rows:
             return []
         graphs, inputs = self._examples(X, rows, False)
         inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]
-        params = self.params_ | ({"forbidden": self._forbidden_table(forbidden)} if forbidden else {})
+        params = self.params_ | (
+            {"forbidden": self._forbidden_table(forbidden)} if forbidden else {}
+        )
         evidence = None
         if known is not None:
             masks = labelling.encode_labels(self._label_lists(X, known), self.classes_)
@@ -204,22 +231,34 @@ class BaseCRF(BaseEstimator):
         answers = self._solve(params, graphs, inputs, evidence, joint)
         if joint:
             return [states // self.states_per_label for states in answers]
-        return [b.reshape(len(b), len(self.classes_), self.states_per_label).sum(2) for b in answers]
+        return [
+            b.reshape(len(b), len(self.classes_), self.states_per_label).sum(2) for b in answers
+        ]
 
-    def _solve(self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool) -> list[np.ndarray]:
+    def _solve(
+        self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool
+    ) -> list[np.ndarray]:
         data = dataset(graphs, inputs, pad_inputs=True)
         if joint:
             return predict(self._model, params, data, joint=True, evidence=evidence)
         options = {"evidence": evidence, "temperature": self.temperature, "counting": self.counting}
         return predict_marginals(self._model, params, data, **options)
 
-    def _predict_indices(self, X: Any, known: Any, forbidden: Any, joint: bool | None) -> list[np.ndarray]:
+    def _predict_indices(
+        self, X: Any, known: Any, forbidden: Any, joint: bool | None
+    ) -> list[np.ndarray]:
         if joint is None:
-            joint = bool(forbidden) or self.temperature == 0 or (self._prefers_joint and self.states_per_label == 1)
+            joint = (
+                bool(forbidden)
+                or self.temperature == 0
+                or (self._prefers_joint and self.states_per_label == 1)
+            )
         answers = self._infer(X, known, forbidden, joint)
         return answers if joint else [marginals.argmax(1) for marginals in answers]
 
-    def predict(self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None) -> Any:
+    def predict(
+        self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None
+    ) -> Any:
         """A list of labels for each example.
 
         Args:
@@ -228,7 +267,9 @@ class BaseCRF(BaseEstimator):
             joint: True for the best labelling, False for each variable's likeliest label. The
                 default is True on chains, at temperature 0 and with forbidden pairs.
         """
-        return [self.classes_[i].tolist() for i in self._predict_indices(X, known, forbidden, joint)]
+        return [
+            self.classes_[i].tolist() for i in self._predict_indices(X, known, forbidden, joint)
+        ]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
         """For each example, (variables, classes) marginals in the order of `classes_`."""
@@ -238,7 +279,11 @@ class BaseCRF(BaseEstimator):
         """For each example and each known label, whether the prediction fits it."""
         predicted = (self.classes_[i].tolist() for i in self._predict_indices(X, None, None, None))
         return [
-            [guess in labelling.options(label) for guess, label in zip(*pair, strict=True) if label is not None]
+            [
+                guess in labelling.options(label)
+                for guess, label in zip(*pair, strict=True)
+                if label is not None
+            ]
             for pair in zip(predicted, self._label_lists(X, y), strict=True)
         ]
 
@@ -248,15 +293,28 @@ class BaseCRF(BaseEstimator):
 
     def _state_names(self) -> list:
         labels = self.classes_.tolist()
-        return labels if self.states_per_label == 1 else [(c, s) for c in labels for s in range(self.states_per_label)]
+        return (
+            labels
+            if self.states_per_label == 1
+            else [(c, s) for c in labels for s in range(self.states_per_label)]
+        )
 
     def strongest_features(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(feature, label, weight) for the weights of largest magnitude."""
         check_is_fitted(self)
-        return strongest(self.params_[UNARY], count, list(self.vocabulary_ or range(self.n_features_in_)), self._state_names())
+        return strongest(
+            self.params_[UNARY],
+            count,
+            list(self.vocabulary_ or range(self.n_features_in_)),
+            self._state_names(),
+        )
 
     def _transitions(self) -> np.ndarray:
-        tables = [w.reshape(-1, *w.shape[-2:]).sum(0) for name, w in self.params_.items() if name not in (UNARY, "bias")]
+        tables = [
+            w.reshape(-1, *w.shape[-2:]).sum(0)
+            for name, w in self.params_.items()
+            if name not in (UNARY, "bias")
+        ]
         return np.mean(tables, 0)
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
@@ -265,9 +323,14 @@ class BaseCRF(BaseEstimator):
         return strongest(self._transitions(), count, self._state_names(), self._state_names())
 
 
-def strongest(weights: np.ndarray, count: int, rows: Sequence, columns: Sequence) -> list[tuple[Any, Any, float]]:
+def strongest(
+    weights: np.ndarray, count: int, rows: Sequence, columns: Sequence
+) -> list[tuple[Any, Any, float]]:
     order = np.argsort(-abs(weights), axis=None, kind="stable")[:count]
-    return [(rows[i], columns[j], float(weights[i, j])) for i, j in zip(*np.unravel_index(order, weights.shape), strict=True)]
+    return [
+        (rows[i], columns[j], float(weights[i, j]))
+        for i, j in zip(*np.unravel_index(order, weights.shape), strict=True)
+    ]
 
 
 def weighted_share(hits: list[list[bool]], sample_weight: Any) -> float:

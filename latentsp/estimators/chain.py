@@ -45,7 +45,9 @@ class ChainCRF(BaseCRF):
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
         return [chain(x.shape[0], self._num_states) for x in rows], [{UNARY: x} for x in rows]
 
-    def _solve(self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool) -> list[np.ndarray]:
+    def _solve(
+        self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool
+    ) -> list[np.ndarray]:
         """Round every size up to a power of two, so that new lengths reuse a compilation."""
         if not all(graph.is_chain for graph in graphs) or any("edges" in x for x in inputs):
             return super()._solve(params, graphs, inputs, evidence, joint)

@@ -34,7 +34,9 @@ def _attributes(row: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
             yield from _attributes(value, f"{prefix}{key}:")
         else:
-            raise TypeError(f"feature {key!r} is {value!r}; expected a string, a boolean or a number")
+            raise TypeError(
+                f"feature {key!r} is {value!r}; expected a string, a boolean or a number"
+            )
 
 
 def _from_names(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> tuple[list, list, list]:
@@ -49,7 +51,9 @@ def _from_names(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> tuple[lis
     return values, columns, ends
 
 
-def encode_rows(examples: Sequence, vocabulary: Vocabulary | None, width: int | None, grow: bool) -> list:
+def encode_rows(
+    examples: Sequence, vocabulary: Vocabulary | None, width: int | None, grow: bool
+) -> list:
     """A float32 matrix for each example: all dense or all CSR, and all of one width.
 
     With a vocabulary, the rows are named; unknown names join it if `grow`, and else are ignored.
@@ -59,17 +63,28 @@ def encode_rows(examples: Sequence, vocabulary: Vocabulary | None, width: int | 
         parts = [_from_names(rows, vocabulary, grow) for rows in examples]
         width = max(len(vocabulary), 1)
         for values, columns, ends in parts:
-            arrays = np.array(values, np.float32), np.array(columns, np.int32), np.array(ends, np.int32)
+            arrays = (
+                np.array(values, np.float32),
+                np.array(columns, np.int32),
+                np.array(ends, np.int32),
+            )
             matrices.append(sparse.csr_array(arrays, (len(ends) - 1, width)))
     elif any(map(is_named, examples)):
         raise ValueError("the estimator was fitted on numeric features, but these are named")
     else:
-        matrices = [sparse.csr_array(x, dtype=np.float32) if sparse.issparse(x) else np.asarray(x, np.float32) for x in examples]
+        matrices = [
+            sparse.csr_array(x, dtype=np.float32)
+            if sparse.issparse(x)
+            else np.asarray(x, np.float32)
+            for x in examples
+        ]
         width = width or next((x.shape[-1] for x in matrices if x.ndim == 2), None)
         matrices = [x.reshape(0, width or 1) if x.shape == (0,) else x for x in matrices]
     for index, matrix in enumerate(matrices):
         if matrix.ndim != 2 or matrix.shape[1] != width:
-            raise ValueError(f"example {index}: expected features of shape (rows, {width or 'features'}); got {matrix.shape}")
+            raise ValueError(
+                f"example {index}: expected features of shape (rows, {width or 'features'}); got {matrix.shape}"
+            )
         if not np.isfinite(matrix.data if sparse.issparse(matrix) else matrix).all():
             raise ValueError(f"example {index}: the features hold NaN or inf")
     if vocabulary is None and any(map(sparse.issparse, matrices)):

@@ -15,7 +15,9 @@ from latentsp.learning.mapping import Model
 def node_rows(X: Any) -> list:
     for index, example in enumerate(X):
         if not isinstance(example, tuple | list) or len(example) not in (2, 3):
-            raise ValueError(f"example {index} must be (node features, edges) or (node features, edges, edge features)")
+            raise ValueError(
+                f"example {index} must be (node features, edges) or (node features, edges, edge features)"
+            )
     return [example[0] for example in X]
 
 
@@ -25,21 +27,31 @@ def edge_graph(index: int, size: int, edges: Any, states: int) -> Graph:
     except ValueError as error:
         raise ValueError(f"example {index}: {error}") from None
     if graph.groups["edges"].arity != 2:
-        raise ValueError(f"example {index}: edges must have shape (E, 2); got {np.shape(edges)}. Are they transposed?")
+        raise ValueError(
+            f"example {index}: edges must have shape (E, 2); got {np.shape(edges)}. Are they transposed?"
+        )
     return graph
 
 
-def edge_features(X: Any, graphs: list[Graph], expected: tuple[int, ...] | None) -> list[np.ndarray] | None:
+def edge_features(
+    X: Any, graphs: list[Graph], expected: tuple[int, ...] | None
+) -> list[np.ndarray] | None:
     """Each example's (E, features), or None if there are none. `expected` is () for none."""
-    given = {len(example) == 3 for example in X} | ({bool(expected)} if expected is not None else set())
+    given = {len(example) == 3 for example in X} | (
+        {bool(expected)} if expected is not None else set()
+    )
     if len(given) > 1:
         raise ValueError("give edge features for every example or for none, in fit and in predict")
     if not given.pop():
         return None
-    matrices = encode_rows([example[2] for example in X], None, expected[0] if expected else None, False)
+    matrices = encode_rows(
+        [example[2] for example in X], None, expected[0] if expected else None, False
+    )
     for index, (matrix, graph) in enumerate(zip(matrices, graphs, strict=True)):
         if not isinstance(matrix, np.ndarray) or len(matrix) != graph.groups["edges"].size:
-            raise ValueError(f"example {index}: edge features must be a dense array with a row for each edge")
+            raise ValueError(
+                f"example {index}: edge features must be a dense array with a row for each edge"
+            )
     return matrices
 
 
@@ -66,8 +78,13 @@ class GraphCRF(BaseCRF):
         return node_rows(X)
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
-        graphs = [edge_graph(i, x.shape[0], e[1], self._num_states) for i, (x, e) in enumerate(zip(rows, X, strict=True))]
-        features = edge_features(X, graphs, None if is_training else self.params_["edges"].shape[:-2])
+        graphs = [
+            edge_graph(i, x.shape[0], e[1], self._num_states)
+            for i, (x, e) in enumerate(zip(rows, X, strict=True))
+        ]
+        features = edge_features(
+            X, graphs, None if is_training else self.params_["edges"].shape[:-2]
+        )
         if features is None:
             return graphs, [{UNARY: x} for x in rows]
         return graphs, [{UNARY: x, "edges": e} for x, e in zip(rows, features, strict=True)]
@@ -87,20 +104,29 @@ class GridCRF(BaseCRF):
     def _rows(self, X: Any) -> list:
         for index, image in enumerate(X):
             if np.ndim(image) not in (2, 3):
-                raise ValueError(f"example {index} must have shape (height, width, features); got {np.shape(image)}")
+                raise ValueError(
+                    f"example {index} must have shape (height, width, features); got {np.shape(image)}"
+                )
         return [np.reshape(image, (len(image) * len(image[0]), -1)) for image in X]
 
     def _label_lists(self, X: Any, y: Any) -> list[list]:
         for index, (image, labels) in enumerate(zip(X, y, strict=False)):
             if np.ndim(labels[0]) < 1 or (len(labels), len(labels[0])) != np.shape(image)[:2]:
-                raise ValueError(f"the labels of example {index} must have shape {np.shape(image)[:2]}")
+                raise ValueError(
+                    f"the labels of example {index} must have shape {np.shape(image)[:2]}"
+                )
         rows = (super(GridCRF, self)._label_lists(X, labels) for labels in y)
         return [[label for row in image for label in row] for image in rows]
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
-        graphs = [grid(np.shape(image)[:2], self._num_states, neighbours=self.neighbours) for image in X]  # type: ignore[arg-type]
+        graphs = [
+            grid(np.shape(image)[:2], self._num_states, neighbours=self.neighbours) for image in X
+        ]  # type: ignore[arg-type]
         contrasts = [
-            {name: np.square(x[edges[:, 0]] - x[edges[:, 1]]).sum(1) for name, edges in graph.scopes.items()}
+            {
+                name: np.square(x[edges[:, 0]] - x[edges[:, 1]]).sum(1)
+                for name, edges in graph.scopes.items()
+            }
             for x, graph in zip(rows, graphs, strict=True)
         ]
         if is_training and not (self.warm_start and hasattr(self, "contrast_")):
@@ -110,12 +136,20 @@ class GridCRF(BaseCRF):
         def features(contrast: np.ndarray) -> np.ndarray:
             return np.stack([np.ones_like(contrast), np.exp(-contrast / (2 * self.contrast_))], 1)
 
-        return graphs, [{UNARY: x} | {k: features(c) for k, c in own.items()} for x, own in zip(rows, contrasts, strict=True)]
+        return graphs, [
+            {UNARY: x} | {k: features(c) for k, c in own.items()}
+            for x, own in zip(rows, contrasts, strict=True)
+        ]
 
-    def predict(self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None) -> Any:
+    def predict(
+        self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None
+    ) -> Any:
         """A (height, width) array of labels for each image. The options are `ChainCRF.predict`'s."""
         indices = self._predict_indices(X, known, forbidden, joint)
-        return [self.classes_[i].reshape(np.shape(image)[:2]) for i, image in zip(indices, X, strict=True)]
+        return [
+            self.classes_[i].reshape(np.shape(image)[:2])
+            for i, image in zip(indices, X, strict=True)
+        ]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
         """(height, width, classes) marginals for each image."""

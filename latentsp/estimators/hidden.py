@@ -21,7 +21,9 @@ def _within_classes(blocks: Any, fill: float) -> Any:
     """(..., classes, states, states) as a table over all states, with `fill` between classes."""
     classes, states = blocks.shape[-3:-1]
     same = jnp.eye(classes, dtype=bool)[:, None, :, None]
-    return jnp.where(same, blocks[..., None, :], fill).reshape(*blocks.shape[:-3], *[classes * states] * 2)
+    return jnp.where(same, blocks[..., None, :], fill).reshape(
+        *blocks.shape[:-3], *[classes * states] * 2
+    )
 
 
 def hidden_model(params: dict, x: dict) -> dict:
@@ -32,7 +34,11 @@ def hidden_model(params: dict, x: dict) -> dict:
 
 
 def _is_graph(example: Any) -> bool:
-    return isinstance(example, tuple) and len(example) in (2, 3) and (np.ndim(example[1]) == 2 or np.shape(example[1]) == (0,))
+    return (
+        isinstance(example, tuple)
+        and len(example) in (2, 3)
+        and (np.ndim(example[1]) == 2 or np.shape(example[1]) == (0,))
+    )
 
 
 def _is_table(X: Any) -> bool:
@@ -77,7 +83,10 @@ class HiddenCRF(ClassifierMixin, ChainCRF):
         if len(labels) != len(rows):
             raise ValueError(f"X has {len(rows)} examples and y has {len(labels)}")
         # The first variable carries the label; the edges pass it on.
-        return [[label] + [None] * ((x.shape[0] if sparse.issparse(x) else len(x)) - 1) for label, x in zip(labels, rows, strict=True)]
+        return [
+            [label] + [None] * ((x.shape[0] if sparse.issparse(x) else len(x)) - 1)
+            for label, x in zip(labels, rows, strict=True)
+        ]
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
         if empty := [index for index, x in enumerate(rows) if not x.shape[0]]:
@@ -88,20 +97,31 @@ class HiddenCRF(ClassifierMixin, ChainCRF):
             return super()._examples(X, rows, is_training)
         if not is_training and self.params_["edges"].ndim == 3:
             raise ValueError("the estimator was fitted on sequences, but these are graphs")
-        given = [edge_graph(i, x.shape[0], e[1], self._num_states) for i, (x, e) in enumerate(zip(rows, X, strict=True))]
+        given = [
+            edge_graph(i, x.shape[0], e[1], self._num_states)
+            for i, (x, e) in enumerate(zip(rows, X, strict=True))
+        ]
         expected = None if is_training or len(X[0]) == 2 else self.params_["edges"].shape[:1]
-        features = edge_features(X, given, expected) or [np.ones((g.groups["edges"].size, 1)) for g in given]
+        features = edge_features(X, given, expected) or [
+            np.ones((g.groups["edges"].size, 1)) for g in given
+        ]
         graphs, inputs = [], []
         for index, (graph, x, own) in enumerate(zip(given, rows, features, strict=True)):
-            roots = np.flatnonzero(graph.depth == 0)  # join the components by edges with no features
+            roots = np.flatnonzero(
+                graph.depth == 0
+            )  # join the components by edges with no features
             edges = np.concatenate([graph.scopes["edges"], np.stack([roots[:-1], roots[1:]], 1)])
-            graphs.append(graph if len(roots) == 1 else edge_graph(index, x.shape[0], edges, self._num_states))
+            graphs.append(
+                graph if len(roots) == 1 else edge_graph(index, x.shape[0], edges, self._num_states)
+            )
             inputs.append({UNARY: x, "edges": np.pad(own, ((0, len(roots) - 1), (0, 0)))})
         return graphs, inputs
 
     def _zero_params(self, graph: Graph, inputs: dict) -> dict[str, np.ndarray]:
         params, states = super()._zero_params(graph, inputs), self.states_per_label
-        return params | {"edges": np.zeros((*params["edges"].shape[:-2], len(self.classes_), states, states))}
+        return params | {
+            "edges": np.zeros((*params["edges"].shape[:-2], len(self.classes_), states, states))
+        }
 
     def _transitions(self) -> np.ndarray:
         blocks = self.params_["edges"]
@@ -114,10 +134,15 @@ class HiddenCRF(ClassifierMixin, ChainCRF):
 
     def predict(self, X: Any) -> Any:  # type: ignore[override]
         """(examples,) classes."""
-        best = [indices[0] for indices in self._predict_indices(X, None, None, self.temperature == 0)]
+        best = [
+            indices[0] for indices in self._predict_indices(X, None, None, self.temperature == 0)
+        ]
         return self.classes_[best]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the labelled examples that are classified correctly."""
         pairs = zip(self.predict(X).tolist(), as_list(table_targets(y)), strict=True)
-        return weighted_share([[] if label is None else [guess in options(label)] for guess, label in pairs], sample_weight)
+        return weighted_share(
+            [[] if label is None else [guess in options(label)] for guess, label in pairs],
+            sample_weight,
+        )

@@ -24,7 +24,9 @@ def as_list(labels: Any) -> list:
 
 
 def find_classes(examples: Sequence[list]) -> np.ndarray:
-    found = list(dict.fromkeys(c for labels in examples for label in labels for c in options(label)))
+    found = list(
+        dict.fromkeys(c for labels in examples for label in labels for c in options(label))
+    )
     if not found:
         raise ValueError("every label is unknown, so there is nothing to learn")
     try:
@@ -46,7 +48,9 @@ def encode_labels(examples: Sequence[list], classes: np.ndarray) -> list[np.ndar
             mask[row] = label is None
             for c in options(label):
                 if c not in index:
-                    raise ValueError(f"example {number}, row {row}: the label {c!r} is not one of the fitted classes")
+                    raise ValueError(
+                        f"example {number}, row {row}: the label {c!r} is not one of the fitted classes"
+                    )
                 mask[row, index[c]] = True
         masks.append(mask)
     return masks

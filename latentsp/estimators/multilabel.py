@@ -47,7 +47,9 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
     def _label_lists(self, X: Any, y: Any) -> list[list]:
         table = np.array(y.toarray() if sparse.issparse(y) else y, float)
         if table.ndim != 2 or not (np.isin(table, (0, 1)) | np.isnan(table)).all():
-            raise ValueError("y must be (examples, labels) of 0 and 1, with None or NaN for unknown")
+            raise ValueError(
+                "y must be (examples, labels) of 0 and 1, with None or NaN for unknown"
+            )
         return np.where(np.isnan(table), None, np.nan_to_num(table).astype(int)).tolist()  # type: ignore[call-overload]
 
     def _find_classes(self, labels: list[list]) -> np.ndarray:
@@ -79,11 +81,17 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of examples whose known labels are all predicted correctly."""
-        return weighted_share([[all(hits)] if hits else [] for hits in self._hits(X, y)], sample_weight)
+        return weighted_share(
+            [[all(hits)] if hits else [] for hits in self._hits(X, y)], sample_weight
+        )
 
     def _state_names(self) -> list:
         states = range(1, self._num_states)
-        return [label if len(states) == 1 else (label, s) for label in range(self.n_labels_) for s in states]
+        return [
+            label if len(states) == 1 else (label, s)
+            for label in range(self.n_labels_)
+            for s in states
+        ]
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(label, label, weight) for the pairs that attract or repel most."""
@@ -92,4 +100,9 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
         table = np.zeros((self.n_labels_, self.n_labels_, free, free))
         table[tuple(self._pairs().T)] = self.params_["edges"]
         names = self._state_names()
-        return strongest(table.swapaxes(1, 2).reshape(len(names), -1), min(count, self.params_["edges"].size), names, names)
+        return strongest(
+            table.swapaxes(1, 2).reshape(len(names), -1),
+            min(count, self.params_["edges"].size),
+            names,
+            names,
+        )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import assert_all_finite, check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 
@@ -22,5 +22,6 @@ def table_targets(y: Any) -> Any:
         return y
     y = column_or_1d(np.asarray(y), warn=True)
     if y.dtype != object:
+        assert_all_finite(y, input_name="y")
         check_classification_targets(y)
     return y

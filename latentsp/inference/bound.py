@@ -36,7 +36,9 @@ def upper_bound(
     terms = [scores.constant[None]]
     for name, factors in scores.factors.items():
         group, incoming = graph.groups[name], incoming_messages(graph, name, lam)
-        shares = jnp.where(reweighted, group.rooted.astype(dtype) / graph.num_forests.astype(dtype), 0)
+        shares = jnp.where(
+            reweighted, group.rooted.astype(dtype) / graph.num_forests.astype(dtype), 0
+        )
         rho = jnp.where(reweighted & group.outer, shares.sum(1), 1)
         ring = LogDomain(temperature * rho)
         marginal = factors.messages(ring, incoming, layout_of(graph, name)) + incoming[UNARY]

@@ -18,13 +18,14 @@ CountingOption = str | Mapping[str, Any] | None
 
 @pytree
 class CountingChoice:
-    """A checked `counting` argument: a name, or "explicit" with arrays by group."""
+    """A checked `counting` argument. Names are traced, so that they share a compilation."""
 
-    arrays: dict[str, Array]
-    name: str = static()
+    arrays: dict[str, Array]  # by key; empty for a name
+    index: Array  # into NAMES; -1 for arrays
+    is_exact: bool = static()  # the graph is a forest and these numbers make it exact
 
-    def is_exact_on(self, graph: Graph) -> bool:
-        return graph.is_forest and self.name in ("trw", "bethe")
+    def is_named(self, name: str) -> Array:
+        return self.index == NAMES.index(name)
 
 
 @pytree
@@ -44,7 +45,8 @@ def check_counting(graph: Graph, counting: CountingOption) -> CountingChoice:
                 f"counting={counting!r} overcounts nested regions; a region graph takes "
                 '"uniform" or positive arrays'
             )
-        return CountingChoice({}, counting)
+        is_exact = graph.is_forest and counting != "uniform"
+        return CountingChoice({}, jnp.asarray(NAMES.index(counting), jnp.int32), is_exact)
     if not isinstance(counting, Mapping):
         raise ValueError(f"counting must be one of {NAMES}, or arrays by group; got {counting!r}")
 
@@ -52,7 +54,9 @@ def check_counting(graph: Graph, counting: CountingOption) -> CountingChoice:
     if unknown := sorted(set(counting) - set(graph.shapes)):
         raise ValueError(f"unknown counting key {unknown[0]!r}; the graph has {list(graph.shapes)}")
     if missing := sorted(needed - set(counting)):
-        raise ValueError(f"counting lacks the key {missing[0]!r}; give numbers for {sorted(needed)}")
+        raise ValueError(
+            f"counting lacks the key {missing[0]!r}; give numbers for {sorted(needed)}"
+        )
     arrays = {name: jnp.asarray(values, float) for name, values in counting.items()}
     for name, values in arrays.items():
         if values.shape not in ((), graph.shapes[name][:1]):
@@ -60,7 +64,7 @@ def check_counting(graph: Graph, counting: CountingOption) -> CountingChoice:
                 f"counting[{name!r}] has shape {values.shape}; "
                 f"expected {graph.shapes[name][:1]} or a scalar"
             )
-    choice = CountingChoice(arrays, "explicit")
+    choice = CountingChoice(arrays, jnp.asarray(-1, jnp.int32), False)
     numbers = counting_numbers(graph, choice, jnp.result_type(float))
     if is_concrete(bad := has_bad_counting(graph, numbers)) and bad:
         raise ValueError(
@@ -92,18 +96,24 @@ def _explicit(graph: Graph, arrays: dict[str, Array], dtype: np.dtype) -> dict[s
 
 
 def counting_numbers(graph: Graph, choice: CountingChoice, dtype: np.dtype) -> Counting:
-    if choice.name == "explicit":
+    if choice.arrays:
         numbers = _explicit(graph, choice.arrays, dtype)
     else:
         numbers = {name: jnp.ones(shape[0], dtype) for name, shape in graph.shapes.items()}
-    if choice.name == "trw":
-        for name in graph.factors:
-            forests = jnp.sum(graph.groups[name].rooted, 1).astype(dtype)
-            numbers[name] = forests / graph.num_forests.astype(dtype)
-    factors = {name: jnp.where(graph.groups[name].outer, numbers[name], 1) for name in graph.factors}
-    if choice.name in ("trw", "bethe"):
-        numbers[UNARY] = plus_factors(graph, UNARY, numbers[UNARY], {n: -c for n, c in factors.items()})
-    nodes = {layer: jnp.where(graph.groups[layer].inner, numbers[layer], 1) for layer in graph.layers[1:]}
+    factors = {}
+    for name in graph.factors:
+        group = graph.groups[name]
+        rho = jnp.sum(group.rooted, 1).astype(dtype) / graph.num_forests.astype(dtype)
+        factors[name] = jnp.where(
+            group.outer, jnp.where(choice.is_named("trw"), rho, numbers[name]), 1
+        )
+    balanced = plus_factors(graph, UNARY, numbers[UNARY], {name: -c for name, c in factors.items()})
+    numbers[UNARY] = jnp.where(
+        choice.is_named("trw") | choice.is_named("bethe"), balanced, numbers[UNARY]
+    )
+    nodes = {
+        layer: jnp.where(graph.groups[layer].inner, numbers[layer], 1) for layer in graph.layers[1:]
+    }
     return Counting({UNARY: jnp.where(graph.num_states > 0, numbers[UNARY], 1), **nodes}, factors)
 
 

@@ -75,14 +75,18 @@ def decode(
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     settings = engine.check_settings(graph, 1.0, None, solver)
-    result, preference = decode_checked(graph, potentials, evidence, settings, check_hidden(graph, hidden))
+    result, preference = decode_checked(
+        graph, potentials, evidence, settings, check_hidden(graph, hidden)
+    )
     if is_concrete(result) and result.status == Status.NO_LABELLING:
         result = _after_search(graph, potentials, evidence, settings, hidden, result, preference)
     raise_or_warn(result.status, "decode", graph, potentials)
     return result
 
 
-def _best_labelling(graph: Graph, scores: Scores, settings: Settings) -> tuple[Array, Array, Array, Array]:
+def _best_labelling(
+    graph: Graph, scores: Scores, settings: Settings
+) -> tuple[Array, Array, Array, Array]:
     """Labels, an upper bound (-inf where the labels' own score is one), convergence and beliefs."""
     if graph.is_forest:
         method = chain if chain.applies(graph, scores) else forest
@@ -102,7 +106,9 @@ def _summed_out(graph: Graph, scores: Scores, settings: Settings, labels: Array)
     return engine.evaluate(graph, clamped, settings, Messages({}))[0]
 
 
-def _conclude(graph: Graph, scores: Scores, labels: Array, score: Array, bound: Array, converged: Array) -> Decoding:
+def _conclude(
+    graph: Graph, scores: Scores, labels: Array, score: Array, bound: Array, converged: Array
+) -> Decoding:
     plain = lax.stop_gradient(score)
     margin = rounding_margin(abs(plain) + abs(finite(lax.stop_gradient(scores.unary))).max(1).sum())
     optimal = (plain > -jnp.inf) & (bound - plain <= 16 * margin)
@@ -117,7 +123,11 @@ def _conclude(graph: Graph, scores: Scores, labels: Array, score: Array, bound: 
 
 @jax.jit
 def decode_checked(
-    graph: Graph, potentials: Potentials, evidence: Array | None, settings: Settings, hidden: Array | None
+    graph: Graph,
+    potentials: Potentials,
+    evidence: Array | None,
+    settings: Settings,
+    hidden: Array | None,
 ) -> tuple[Decoding, Array]:
     """`decode` without the search, and each variable's preference among its states."""
     scores = build_scores(graph, potentials, evidence)
@@ -127,7 +137,9 @@ def decode_checked(
         score = labelling_score(graph, scores, labels)
     else:
         everything = engine.solve(graph, fixed, replace(settings, first_order=True), Messages({}))
-        _, solution, preference = sharpen(graph, fixed, settings, jnp.zeros(()), hidden, everything.messages)
+        _, solution, preference = sharpen(
+            graph, fixed, settings, jnp.zeros(()), hidden, everything.messages
+        )
         likely = hidden[:, None] | (preference >= 0.9 * preference.max(1, keepdims=True))
         narrowed = fixed.with_unary(jnp.where(likely, fixed.unary, -jnp.inf))
         labels = jnp.where(hidden, -1, _best_labelling(graph, narrowed, settings)[0])
@@ -145,12 +157,23 @@ _build_scores = jax.jit(build_scores)
 
 
 @jax.jit
-def _polish(graph: Graph, scores: Scores, settings: Settings, hidden: Array | None, labels: Array, bound: Array) -> Decoding:
+def _polish(
+    graph: Graph,
+    scores: Scores,
+    settings: Settings,
+    hidden: Array | None,
+    labels: Array,
+    bound: Array,
+) -> Decoding:
     labels = rounding.improve(graph, scores, labels)
     if hidden is None:
-        return _conclude(graph, scores, labels, labelling_score(graph, scores, labels), bound, jnp.array(True))
+        return _conclude(
+            graph, scores, labels, labelling_score(graph, scores, labels), bound, jnp.array(True)
+        )
     labels = jnp.where(hidden, -1, labels)
-    result = _conclude(graph, scores, labels, _summed_out(graph, scores, settings, labels), bound, jnp.array(True))
+    result = _conclude(
+        graph, scores, labels, _summed_out(graph, scores, settings, labels), bound, jnp.array(True)
+    )
     return replace(result, optimal=jnp.array(False))
 
 
@@ -166,7 +189,9 @@ def _after_search(
     scores = _build_scores(graph, potentials, evidence)
     outcome = find_feasible(graph, scores, np.asarray(preference))
     if outcome.labels is not None:
-        return _polish(graph, scores, settings, check_hidden(graph, hidden), outcome.labels, failed.bound)
+        return _polish(
+            graph, scores, settings, check_hidden(graph, hidden), outcome.labels, failed.bound
+        )
     if outcome.is_proof:
         return replace(failed, bound=failed.score, status=jnp.int32(Status.INFEASIBLE))
     return failed

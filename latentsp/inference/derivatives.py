@@ -41,7 +41,9 @@ def unrolled(graph: Graph, problem: Problem) -> FixedPoint:
 
     @jax.checkpoint
     def one_sweep(lam: Lambdas, wanted: Array) -> tuple[Lambdas, None]:
-        return lax.cond(wanted, lambda x: updates.sweep(graph, plan, x, arithmetic), lambda x: x, lam), None
+        return lax.cond(
+            wanted, lambda x: updates.sweep(graph, plan, x, arithmetic), lambda x: x, lam
+        ), None
 
     @jax.checkpoint
     def some_sweeps(lam: Lambdas, wanted: Array) -> tuple[Lambdas, None]:
@@ -73,7 +75,9 @@ def _linear_solver(problem: Problem) -> Callable[[Callable, Array], Array]:
         options: dict = {"restart": KRYLOV_SIZE, "maxiter": restarts, "solve_method": "incremental"}
         x, _ = gmres(apply, unit, tol=accuracy.astype(b.dtype), **options)
         failed = ~(jnp.linalg.norm(apply(x) - unit) <= 1e-2) & jnp.isfinite(size)
-        sound = jax.pure_callback(_refuse, jax.ShapeDtypeStruct((), bool), failed, vmap_method="expand_dims")
+        sound = jax.pure_callback(
+            _refuse, jax.ShapeDtypeStruct((), bool), failed, vmap_method="expand_dims"
+        )
         return jnp.where(sound & (size != 0), x * size, 0)
 
     return solve
@@ -97,7 +101,9 @@ def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[FixedPoint, Any]:
         return _plan(graph, Problem(*inputs, problem.solver, {}))
 
     def step(flat: Array, plan: Plan, arithmetic: Arithmetic) -> Array:
-        return ravel_pytree(_smoothly_normalised(updates.sweep(graph, plan, unravel(flat), arithmetic)))[0]
+        return ravel_pytree(
+            _smoothly_normalised(updates.sweep(graph, plan, unravel(flat), arithmetic))
+        )[0]
 
     def read(flat: Array, inputs: tuple) -> tuple:
         plan, arithmetic = planned(inputs)

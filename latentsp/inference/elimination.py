@@ -88,10 +88,14 @@ class Elimination:
         return np.ix_(*(self.states[variable] for variable in scope))
 
     def _joint(self, bucket: list[_Term]) -> tuple[Scope, np.ndarray]:
-        scope = tuple(sorted({v for term in bucket for v in term.scope}, key=self.place.__getitem__))
+        scope = tuple(
+            sorted({v for term in bucket for v in term.scope}, key=self.place.__getitem__)
+        )
         total = np.zeros([1] * len(scope))
         for term in sorted(bucket, key=lambda term: term.table.size):
-            total = total + term.table.reshape([self.counts[v] if v in term.scope else 1 for v in scope])
+            total = total + term.table.reshape(
+                [self.counts[v] if v in term.scope else 1 for v in scope]
+            )
         return scope, total
 
     def _forward(self, maximised: Collection[int]) -> tuple[np.float64, dict, dict]:
@@ -102,7 +106,9 @@ class Elimination:
         sent = {}
         for variable in self.order:
             scope, joint = self._joint(buckets[variable])
-            sent[variable] = _Term(scope[1:], joint.max(0) if variable in maximised else _log_sum(joint))
+            sent[variable] = _Term(
+                scope[1:], joint.max(0) if variable in maximised else _log_sum(joint)
+            )
             buckets[scope[1] if scope[1:] else None].append(sent[variable])
         return np.float64(sum(term.table for term in buckets[None])), buckets, sent
 
@@ -127,7 +133,9 @@ class Elimination:
         parts = zip(self.model.origins, self.model.factors, self.terms, self.axes, strict=True)
         for (name, row), (scope, _), term, axes in parts:
             table = np.transpose(np.asarray(term.marginal), np.argsort(axes))
-            marginals[name][(row, *self._index(scope))] = table.reshape([self.counts[v] for v in scope])
+            marginals[name][(row, *self._index(scope))] = table.reshape(
+                [self.counts[v] for v in scope]
+            )
         marginals[UNARY][np.asarray(graph.num_states) == 0] = 0
         return total, marginals
 
@@ -136,13 +144,17 @@ class Elimination:
         total, buckets, _ = self._forward(maximised)
         chosen = [0] * len(self.counts)
         for variable in (v for v in reversed(self.order) if v in maximised):
-            rows = (t.table[(slice(None), *(chosen[v] for v in t.scope[1:]))] for t in buckets[variable])
+            rows = (
+                t.table[(slice(None), *(chosen[v] for v in t.scope[1:]))] for t in buckets[variable]
+            )
             chosen[variable] = int(np.argmax(sum(rows)))
         labels = [self.states[v][k] if v in maximised else -1 for v, k in enumerate(chosen)]
         return total, np.array(labels, np.int32)
 
 
-def small_host_model(graph: Graph, potentials: Potentials, evidence: Any, max_bytes: int) -> HostModel:
+def small_host_model(
+    graph: Graph, potentials: Potentials, evidence: Any, max_bytes: int
+) -> HostModel:
     if isinstance(graph, Graph) and graph.num_variables > MAX_VARIABLES:
         raise TooLargeError(
             f"elimination takes at most {MAX_VARIABLES:,} variables, whatever the width and memory; "

@@ -63,14 +63,18 @@ def check_temperature(temperature: Any, name: str = "temperature") -> Array:
 def check_settings(
     graph: Graph, temperature: Any, counting: CountingOption, solver: Solver
 ) -> Settings:
-    return Settings(check_temperature(temperature), check_counting(graph, counting), check_solver(solver))
+    return Settings(
+        check_temperature(temperature), check_counting(graph, counting), check_solver(solver)
+    )
 
 
 def settings_status(graph: Graph, settings: Settings) -> Array:
     bad = ~((settings.temperature >= 0) & (settings.temperature < jnp.inf))
     bad |= (settings.solver.max_sweeps < 1) | ~(settings.solver.tolerance >= 0)
-    if settings.counting.name == "explicit":
-        bad |= has_bad_counting(graph, counting_numbers(graph, settings.counting, jnp.result_type(float)))
+    if settings.counting.arrays:
+        bad |= has_bad_counting(
+            graph, counting_numbers(graph, settings.counting, jnp.result_type(float))
+        )
     return flag(bad, Status.BAD_SETTING)
 
 
@@ -80,7 +84,7 @@ def solution_status(solution: Solution) -> Array:
 
 
 def cold_messages(graph: Graph, counting: CountingChoice, dtype: Any) -> Messages:
-    shapes = {} if counting.is_exact_on(graph) else message_shapes(graph)
+    shapes = {} if counting.is_exact else message_shapes(graph)
     return Messages({layer: np.zeros(shape, dtype) for layer, shape in shapes.items()})
 
 
@@ -96,7 +100,7 @@ def solve(graph: Graph, scores: Scores, settings: Settings, messages: Messages) 
         scores, settings, messages = lax.stop_gradient((scores, settings, messages))
     dtype = scores.unary.dtype
     temperature = settings.temperature.astype(dtype)
-    if settings.counting.is_exact_on(graph):
+    if settings.counting.is_exact:
         if chain.applies(graph, scores):
             value, beliefs = chain.log_partition(graph, scores, temperature), None
         else:
@@ -105,7 +109,9 @@ def solve(graph: Graph, scores: Scores, settings: Settings, messages: Messages) 
 
     start = messages.arrays or cold_messages(graph, settings.counting, dtype).arrays
     start = {layer: lax.stop_gradient(x).astype(dtype) for layer, x in start.items()}
-    problem = Problem(scores, _counting(graph, settings, dtype), temperature, settings.solver, start)
+    problem = Problem(
+        scores, _counting(graph, settings, dtype), temperature, settings.solver, start
+    )
     if settings.solver.unroll:
         point = derivatives.unrolled(graph, problem)
     else:
@@ -131,7 +137,9 @@ def _lagrangian(graph: Graph, point: FixedPoint, scores: Scores, settings: Setti
     total = scores.constant
     for name, factors in scores.factors.items():
         ring = LogDomain(temperature * counting.factors[name])
-        values = factors.total(ring, incoming_messages(graph, name, point.lam), layout_of(graph, name))
+        values = factors.total(
+            ring, incoming_messages(graph, name, point.lam), layout_of(graph, name)
+        )
         total += jnp.where(graph.groups[name].outer, finite(values), 0).sum()
     for layer, b in point.beliefs.items():
         total += (b * finite(scores.nodes[layer])).sum()
@@ -144,7 +152,9 @@ def _expected_score(beliefs: Scores, scores: Scores) -> Array:
     return sum(jax.tree.leaves(products))
 
 
-def _tangent_plane(graph: Graph, solution: Solution, at: tuple, scores: Scores, settings: Settings) -> Array:
+def _tangent_plane(
+    graph: Graph, solution: Solution, at: tuple, scores: Scores, settings: Settings
+) -> Array:
     """A function of the scores and settings with the same first derivatives as A has at `at`."""
     if isinstance(solution.detail, FixedPoint):
         return _lagrangian(graph, solution.detail, scores, settings)
@@ -152,7 +162,10 @@ def _tangent_plane(graph: Graph, solution: Solution, at: tuple, scores: Scores, 
     t, dtype = at[1].temperature, solution.value.dtype
     total_entropy = finite(solution.value) - _expected_score(solution.detail, at[0])
     total_entropy = jnp.where(t > 0, total_entropy / jnp.where(t > 0, t, 1).astype(dtype), 0)
-    return _expected_score(solution.detail, scores) + settings.temperature.astype(dtype) * total_entropy
+    return (
+        _expected_score(solution.detail, scores)
+        + settings.temperature.astype(dtype) * total_entropy
+    )
 
 
 @jax.custom_jvp
@@ -169,11 +182,17 @@ def _envelope_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     graph, solution, *inputs = primals
     leaves, structure = jax.tree.flatten(inputs)
     directions = jax.tree.leaves(tangents[2:])
-    moving = [i for i, d in enumerate(directions) if not isinstance(d, jax.custom_derivatives.SymbolicZero)]
+    moving = [
+        i
+        for i, d in enumerate(directions)
+        if not isinstance(d, jax.custom_derivatives.SymbolicZero)
+    ]
 
     def plane(*moved: Array) -> Array:
         replaced = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-        return _tangent_plane(graph, solution, tuple(inputs), *structure.unflatten(replaced.values()))
+        return _tangent_plane(
+            graph, solution, tuple(inputs), *structure.unflatten(replaced.values())
+        )
 
     _, slope = jax.jvp(plane, [leaves[i] for i in moving], [directions[i] for i in moving])
     return _envelope(*primals), slope

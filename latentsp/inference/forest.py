@@ -90,7 +90,9 @@ def beliefs(graph: Graph, scores: Scores, temperature: Array) -> tuple[Array, Sc
         marginals, stepped = lax.scan(descend, marginals, graph.descent)
         for name, part in stepped.items():
             rows = jnp.zeros((graph.groups[name].size, *part.values.shape[2:]), totals.dtype)
-            rows = rows.at[graph.descent[name]].set(part.values, mode="drop", wrap_negative_indices=False)
+            rows = rows.at[graph.descent[name]].set(
+                part.values, mode="drop", wrap_negative_indices=False
+            )
             factors[name] = replace(part, values=rows)
     return value, Scores({UNARY: marginals}, factors, jnp.ones_like(value))
 
@@ -105,7 +107,13 @@ def backtrack(graph: Graph, scores: Scores, totals: Array, ring: Semiring, noise
         for name, rows in rows_by_group.items():
             step, factors = _step(graph, name, rows), take_rows(scores.factors[name], rows)
 
-            def fix(j: Array, states: Array, name: str = name, step: _Step = step, factors: Factors = factors) -> Array:
+            def fix(
+                j: Array,
+                states: Array,
+                name: str = name,
+                step: _Step = step,
+                factors: Factors = factors,
+            ) -> Array:
                 free = jnp.where(states[..., None] < 0, totals[step.variables], 0)
                 incoming = free + one_hot_scores(states, totals)
                 mu = factors.messages(ring, {UNARY: incoming}, layout_of(graph, name))
@@ -134,7 +142,9 @@ def max_marginals(graph: Graph, scores: Scores) -> Array:
         for name, rows in rows_by_group.items():
             step, factors = _step(graph, name, rows), take_rows(scores.factors[name], rows)
             below = totals[step.variables]
-            above = full[step.parent] - finite(_to_parent(graph, name, MaxPlus(), step, factors, below))
+            above = full[step.parent] - finite(
+                _to_parent(graph, name, MaxPlus(), step, factors, below)
+            )
             incoming = jnp.where(step.is_parent, above[:, None], below)
             best = incoming + factors.messages(MaxPlus(), {UNARY: incoming}, layout_of(graph, name))
             children = jnp.where(step.is_parent[..., 0], graph.num_variables, step.variables)

@@ -11,8 +11,8 @@ from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.evidence import check_evidence
 from latentsp.inference.potentials import (
     Potentials,
-    check_potentials,
     as_table,
+    check_potentials,
     raise_on_bad_scores,
 )
 from latentsp.inference.status import is_concrete
@@ -34,7 +34,9 @@ class HostModel:
 def host_model(graph: Graph, potentials: Potentials, evidence: Any, max_entries: int) -> HostModel:
     """Check the arguments, and cut every table to its variables' own states."""
     if not is_concrete(graph, potentials, evidence):
-        raise TypeError("this function runs on the host, and cannot be used under jit, vmap or grad")
+        raise TypeError(
+            "this function runs on the host, and cannot be used under jit, vmap or grad"
+        )
     with jax.enable_x64():
         checked = check_potentials(graph, potentials)
         if (entries := sum(map(math.prod, graph.shapes.values()))) > max_entries:

@@ -106,7 +106,9 @@ def raise_or_warn(status: Array, where: str, graph: Graph, potentials: Potential
 
 def poison(status: Array, values: Any) -> Any:
     """NaN in place of whatever was computed from bad input, and in its gradient."""
-    return jax.tree.map(lambda x: x * jnp.where(status >= Status.BAD_SCORES, jnp.nan, 1).astype(x.dtype), values)
+    return jax.tree.map(
+        lambda x: x * jnp.where(status >= Status.BAD_SCORES, jnp.nan, 1).astype(x.dtype), values
+    )
 
 
 @jax.custom_jvp
@@ -120,32 +122,45 @@ def _(primals: tuple, tangents: tuple) -> tuple:
     raise NotImplementedError("this result cannot be differentiated")
 
 
-def true_bound(graph: Graph, scores: Scores, settings: Settings, solution: engine.Solution) -> Array:
+def true_bound(
+    graph: Graph, scores: Scores, settings: Settings, solution: engine.Solution
+) -> Array:
     """An upper bound on the exact value, with room for rounding."""
-    if settings.counting.is_exact_on(graph):
+    if settings.counting.is_exact:
         size = abs(solution.value) + abs(finite(scores.unary)).max(1, initial=0).sum()
         return solution.value + rounding_margin(size)
-    reweighted = settings.counting.name != "uniform" and not graph.is_region_graph
+    is_uniform = settings.counting.is_named("uniform")
+    reweighted = ~is_uniform & (not graph.is_region_graph)
     t = settings.temperature.astype(scores.unary.dtype)
     bound, margin = upper_bound(graph, scores, solution.messages.arrays, t, (t > 0) & reweighted)
-    is_dual = (t == 0) | (settings.counting.name == "uniform")
+    is_dual = (t == 0) | is_uniform
     return jnp.where(is_dual, jnp.minimum(bound, solution.value), bound) + margin
 
 
 @jax.jit
 def _infer(
-    graph: Graph, potentials: Potentials, evidence: Array | None, settings: Settings, messages: Messages
+    graph: Graph,
+    potentials: Potentials,
+    evidence: Array | None,
+    settings: Settings,
+    messages: Messages,
 ) -> Inference:
     scores = build_scores(graph, potentials, evidence)
     solution = engine.solve(graph, scores, settings, messages)
 
     def value(per_row: Potentials) -> Array:
-        return engine.log_partition(graph, build_scores(graph, per_row, evidence), settings, solution)
+        return engine.log_partition(
+            graph, build_scores(graph, per_row, evidence), settings, solution
+        )
 
     log_partition, marginals = jax.value_and_grad(value)(expand(graph, potentials))
     marginals = jax.tree.map(lambda b: jnp.where(solution.value > -jnp.inf, b, 0), marginals)
-    status = worst(input_status(graph, potentials, evidence, settings), engine.solution_status(solution))
+    status = worst(
+        input_status(graph, potentials, evidence, settings), engine.solution_status(solution)
+    )
     bound = true_bound(graph, *lax.stop_gradient((scores, settings, solution)))
     marginals, log_partition, bound = poison(status, (marginals, log_partition, bound))
     converged = solution.converged & (status < Status.BAD_SCORES)
-    return Inference(marginals, log_partition, bound, converged, solution.sweeps, solution.messages, status)
+    return Inference(
+        marginals, log_partition, bound, converged, solution.sweeps, solution.messages, status
+    )

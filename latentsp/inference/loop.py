@@ -3,10 +3,11 @@
 After each block the loop measures the value and the residual, and adjusts three things:
 
 - *Momentum* extrapolates along the last block's change, and restarts when that stops helping.
-- *Damping* shortens the updates when plain sweeps oscillate.
+- *Damping* shortens the updates when counting numbers are negative and convergence is not quick.
 - *Annealing* raises the temperature and halves it back, when a low one makes progress stall.
 
 With positive counting numbers, a block that raises the dual is undone, so the value never rises.
+Otherwise a block in which momentum made the messages run away is undone.
 """
 
 from typing import Any, NamedTuple
@@ -25,9 +26,9 @@ from latentsp.inference.semirings import finite
 from latentsp.inference.solver import Solver
 from latentsp.inference.updates import Lambdas, Measurement
 
-# Blocks are odd, so that an oscillation of period two shows. They lengthen as a run goes on,
-# because measuring costs about two sweeps.
-SHORTEST_BLOCK, LONGEST_BLOCK = 5, 25
+# Sweeps in a block. Measuring costs about two, so blocks lengthen after the first few, and more when
+# no tolerance can stop the run early. They are odd, so that an oscillation of period two shows.
+SHORTEST_BLOCK, LONGEST_BLOCK, FIXED_BUDGET_BLOCK = 5, 9, 25
 HOT = 0.1  # where annealing starts, as a share of the mean span of a table
 
 
@@ -53,6 +54,7 @@ class _State(NamedTuple):
     change: Lambdas  # over the last block
     last_value: Array  # at the temperature of that block
     residual: Array
+    speed: Array  # the least movement in a sweep since momentum restarted
     next_temperature: Array
     streak: Array  # blocks since momentum last restarted
     relaxation: Array
@@ -86,11 +88,34 @@ def _anneal(
     return jnp.where(begin, hot, cooler), state.may_anneal & ~begin, done
 
 
-def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State) -> tuple[Array, _State]:
+def _relax(
+    graph: Graph,
+    plan: Plan,
+    state: _State,
+    now: Measurement,
+    clock: Array,
+    rose: Array,
+    unstable: Array,
+) -> Array:
+    """The share of each update to take in the next block."""
+    is_slow = ~plan.is_convex & (clock >= 3 * SHORTEST_BLOCK)
+    share = jnp.minimum(state.relaxation * jnp.where(unstable, 0.97, 1), jnp.where(is_slow, 0.8, 1))
+    widest = max([2, *(group.arity for group in graph.groups.values() if group.is_wide)])
+    if (
+        widest > 2
+    ):  # updates of a wide factor's variables overlap, so they may need to be far shorter
+        no_better = rose | (~plan.is_convex & (now.residual >= state.residual))
+        share = jnp.where(no_better & (state.streak == 0), share / 2, share)
+    return jnp.maximum(share, 1 / widest)
+
+
+def _block(
+    graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State
+) -> tuple[Array, _State]:
     old, temperature = state.point, state.next_temperature
     remaining = solver.max_sweeps - clock
     length = jnp.clip(clock // 4 | 1, SHORTEST_BLOCK, LONGEST_BLOCK)
-    length = jnp.where(solver.tolerance > 0, length, LONGEST_BLOCK)
+    length = jnp.where(solver.tolerance > 0, length, FIXED_BUDGET_BLOCK)
     length = jnp.where(remaining > 0, jnp.minimum(remaining, length), length).min()
 
     momentum = state.streak / (state.streak + 3)
@@ -101,26 +126,32 @@ def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State
     )
     lam = updates.normalise(lam)
     now = updates.measure(graph, plan, lam, arithmetic)
-    change = jax.tree.map(lambda a, b: jnp.where(a > -jnp.inf, finite(a) - finite(b), 0), lam, old.lam)
+    change = jax.tree.map(
+        lambda a, b: jnp.where(a > -jnp.inf, finite(a) - finite(b), 0), lam, old.lam
+    )
 
-    # Updates of a wide factor's variables overlap, so even plain ones may need to be much shorter.
-    widest = max([2, *(g.arity for g in graph.groups.values() if g.is_wide)])
+    own = jax.tree.map(
+        lambda new, old: new - momentum * old, change, state.change
+    )  # by sweeps alone
+    speed = jnp.sqrt(sum(lane_sum(x * x) for x in own.values())) / length.astype(momentum.dtype)
+    overshot = sum(lane_sum(own[layer] * change[layer]) for layer in own) < 0
+
+    # Without a convex dual to watch, trouble shows as messages that move ever faster.
     comparable = (temperature == old.temperature) & (clock > 0)
     noise = 4 * jnp.finfo(temperature.dtype).eps * (abs(now.value) + abs(plan.offset))
     rose = comparable & plan.is_convex & (now.value > state.last_value + noise)
+    unstable = comparable & ~plan.is_convex & (speed > 1.5 * state.speed)
     worse = comparable & ~plan.is_convex & (now.residual > 1.5 * state.residual)
-    stuck = comparable & ~plan.is_convex & (now.residual >= state.residual) & (state.streak == 0)
-    overshot = sum(lane_sum(d * (d - momentum * state.change[k])) for k, d in change.items()) < 0
-    damp = worse | stuck | (rose & (state.streak == 0) & (widest > 2))
-    relaxation = jnp.maximum(state.relaxation * (0.8 if widest == 2 else 0.5), 1 / widest)
+    undone = rose | (unstable & (state.streak > 0))
+    relaxation = _relax(graph, plan, state, now, clock + length, rose, unstable)
 
     next_temperature, may_anneal, done = _anneal(plan, solver.tolerance, state, now, clock + length)
-    restart = rose | worse | stuck | overshot | ~comparable | (next_temperature != temperature)
+    restart = rose | unstable | worse | overshot | ~comparable | (next_temperature != temperature)
     # A convex dual bounds the value at any lower temperature too, so the least one seen is best.
     value = jnp.where(plan.is_convex, jnp.minimum(old.value, now.value), now.value)
     done |= now.value == -jnp.inf
     active = ~old.converged & (remaining > 0)
-    keep = active & (~rose | done)
+    keep = active & (~undone | done)
     point = FixedPoint(lam, now.beliefs, temperature, value, done, clock + length)
     point = _select(keep, point, old)._replace(sweeps=jnp.where(active, clock + length, old.sweeps))
     return clock + length, _State(
@@ -128,9 +159,14 @@ def _block(graph: Graph, plan: Plan, solver: Solver, clock: Array, state: _State
         change,
         jnp.where(keep, now.value, state.last_value),
         jnp.where(keep, now.residual, state.residual),
+        jnp.where(
+            keep,
+            jnp.where(restart | (state.streak == 0), speed, jnp.minimum(speed, state.speed)),
+            state.speed,
+        ),
         jnp.where(keep & ~done, next_temperature, temperature),
         jnp.where(restart, 0, state.streak + 1),
-        jnp.where(damp, relaxation, state.relaxation),
+        relaxation,
         jnp.where(keep, may_anneal, state.may_anneal),
     )
 
@@ -151,12 +187,18 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
     point = FixedPoint(lam, beliefs, temperature, infinite, each(False, bool), each(0, jnp.int32))
     may_anneal = each(is_cold | (plan.temperature == 0), bool)
     no_change = jax.tree.map(jnp.zeros_like, lam)
-    state = _State(point, no_change, infinite, infinite, temperature, each(0), each(1), may_anneal)
+    state = _State(
+        point, no_change, infinite, infinite, infinite, temperature, each(0), each(1), may_anneal
+    )
 
     def unfinished(carry: tuple[Array, _State]) -> Array:
         clock, state = carry
         has_value = ~jnp.isnan(state.point.value)
-        return any_in_batch(~state.point.converged & has_value & (clock < problem.solver.max_sweeps))
+        return any_in_batch(
+            ~state.point.converged & has_value & (clock < problem.solver.max_sweeps)
+        )
 
     carry = jnp.int32(0), state
-    return lax.while_loop(unfinished, lambda c: _block(graph, plan, problem.solver, *c), carry)[1].point
+    return lax.while_loop(unfinished, lambda c: _block(graph, plan, problem.solver, *c), carry)[
+        1
+    ].point

@@ -58,7 +58,11 @@ def _greedy(
 
 
 def choose_order(
-    variables: Iterable[int], scopes: Iterable[tuple[int, ...]], counts: list[int], last: Collection[int], limit: int
+    variables: Iterable[int],
+    scopes: Iterable[tuple[int, ...]],
+    counts: list[int],
+    last: Collection[int],
+    limit: int,
 ) -> Order:
     """The best of minimum degree, index order and randomised minimum fill, with `last` at the end."""
     graph: Neighbours = {variable: set() for variable in variables}
@@ -76,7 +80,9 @@ def choose_order(
     best = min(best, _greedy(graph, counts, last, limit, lambda _, v: v), key=quality)
     rng = random.Random(0)
     for _ in range(0 if hopeless else max(1, min(ATTEMPTS, 10_000 // len(graph)))):
-        attempt = _greedy(graph, counts, last, min(limit, best.entries), lambda a, v: _fill(a, v) + rng.random())
+        attempt = _greedy(
+            graph, counts, last, min(limit, best.entries), lambda a, v: _fill(a, v) + rng.random()
+        )
         if len(attempt.variables) == len(graph):
             best = min(best, attempt, key=quality)
         if best.entries <= min(CHEAP, limit):

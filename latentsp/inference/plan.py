@@ -57,7 +57,9 @@ class Plan:
 
 def _extreme(values: Array) -> Array:
     """(rows, lanes): the maximum over the state axes."""
-    return largest(values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1]))[:, 0]
+    return largest(values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1]))[
+        :, 0
+    ]
 
 
 def _plan_port(
@@ -94,7 +96,9 @@ def _plan_layer(
     total = in_order(total, 1)
     weight = slot / total[jnp.arange(len(owners))[:, None], owners]
     is_real = (owners < total.shape[1] - 1)[..., None]
-    return LayerPlan(in_order(scores, 0), in_order(own, 1), total, slot, jnp.where(is_real, weight, 0))
+    return LayerPlan(
+        in_order(scores, 0), in_order(own, 1), total, slot, jnp.where(is_real, weight, 0)
+    )
 
 
 def make_plan(graph: Graph, scores: Scores, counting: Counting, temperature: Array) -> Plan:
@@ -122,7 +126,14 @@ def make_plan(graph: Graph, scores: Scores, counting: Counting, temperature: Arr
     phases = []
     for phase in graph.sweep.phases:
         ports = [
-            _plan_port(graph, p, factors[p.group], counting.factors[p.group], in_range[p.group], temperature)
+            _plan_port(
+                graph,
+                p,
+                factors[p.group],
+                counting.factors[p.group],
+                in_range[p.group],
+                temperature,
+            )
             for p in phase.ports
         ]
         plans = {layer: _plan_layer(phase, layer, ports, *parts) for layer, parts in layers.items()}

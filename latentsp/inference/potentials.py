@@ -9,7 +9,13 @@ import numpy as np
 from jax import Array
 
 from latentsp.graphs.graph import UNARY, Axes, Graph
-from latentsp.inference.structured import Cardinality, Structured, TruncatedLinear, as_factors, parameters
+from latentsp.inference.structured import (
+    Cardinality,
+    Structured,
+    TruncatedLinear,
+    as_factors,
+    parameters,
+)
 
 Potentials = Mapping[str, Any]  # key -> an array of scores, or a structured potential
 

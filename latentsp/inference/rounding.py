@@ -65,7 +65,9 @@ def improve(graph: Graph, scores: Scores, labels: Array) -> Array:
     def update(colour: Array, labels: Array) -> Array:
         options = conditional_scores(graph, scores, labels)
         better = largest(options)[:, 0] > jnp.take_along_axis(options, labels[:, None], 1)[:, 0]
-        return jnp.where(better & (colours == colour), options.argmax(1).astype(labels.dtype), labels)
+        return jnp.where(
+            better & (colours == colour), options.argmax(1).astype(labels.dtype), labels
+        )
 
     def one_pass(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         labels, _, count = carry

@@ -71,18 +71,29 @@ def sample(
 
 @jax.jit
 def _sample(
-    key: Array, graph: Graph, potentials: Potentials, evidence: Array | None, initial: Array | None, settings: Settings
+    key: Array,
+    graph: Graph,
+    potentials: Potentials,
+    evidence: Array | None,
+    initial: Array | None,
+    settings: Settings,
 ) -> Labelling:
     scores = build_scores(graph, potentials, evidence)
-    fixed, temperature = lax.stop_gradient((scores, settings.temperature.astype(scores.unary.dtype)))
+    fixed, temperature = lax.stop_gradient(
+        (scores, settings.temperature.astype(scores.unary.dtype))
+    )
 
     def noise(index: Array | int) -> Array:
-        gumbel = jax.random.gumbel(jax.random.fold_in(key, index), fixed.unary.shape, fixed.unary.dtype)
+        gumbel = jax.random.gumbel(
+            jax.random.fold_in(key, index), fixed.unary.shape, fixed.unary.dtype
+        )
         return temperature * gumbel
 
     if graph.is_forest:
         ring = LogDomain(temperature[None])
-        labels = forest.backtrack(graph, fixed, forest.upward(graph, fixed, ring)[0], ring, noise(0))
+        labels = forest.backtrack(
+            graph, fixed, forest.upward(graph, fixed, ring)[0], ring, noise(0)
+        )
     else:
         colours = independent_sets(graph)
 
@@ -91,7 +102,9 @@ def _sample(
 
             def update(colour: Array, labels: Array) -> Array:
                 options = conditional_scores(graph, fixed, labels)
-                options = jnp.where((options > -jnp.inf).any(1, keepdims=True), options, fixed.unary)
+                options = jnp.where(
+                    (options > -jnp.inf).any(1, keepdims=True), options, fixed.unary
+                )
                 drawn = (options - peak(options) + perturbation).argmax(1).astype(jnp.int32)
                 return jnp.where(colours == colour, drawn, labels)
 
@@ -112,7 +125,9 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
         raise ValueError("k_best needs a factor graph without cycles")
     if not isinstance(k, int) or k < 1:
         raise ValueError(f"k must be a positive integer; got {k!r}")
-    result = _k_best(graph, potentials, evidence, engine.check_settings(graph, 0.0, None, DEFAULT_SOLVER), k)
+    result = _k_best(
+        graph, potentials, evidence, engine.check_settings(graph, 0.0, None, DEFAULT_SOLVER), k
+    )
     raise_or_warn(result.status, "k_best", graph, potentials)
     return result
 
@@ -125,7 +140,9 @@ def _runner_up(graph: Graph, scores: Scores, allowed: Array, labels: Array) -> t
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _k_best(graph: Graph, potentials: Potentials, evidence: Array | None, settings: Settings, k: int) -> Labelling:
+def _k_best(
+    graph: Graph, potentials: Potentials, evidence: Array | None, settings: Settings, k: int
+) -> Labelling:
     """Keep a partition of the labellings with each part's best found; split the most promising."""
     scores = build_scores(graph, potentials, evidence)
     fixed = lax.stop_gradient(scores)
@@ -137,10 +154,14 @@ def _k_best(graph: Graph, potentials: Potentials, evidence: Array | None, settin
         variable, state = jnp.divmod(choices[old], states)
         with_state = allowed[old].at[variable].set(jnp.arange(states) == state)
         allowed = allowed.at[new].set(with_state).at[old, variable, state].set(False)
-        best = forest.best_labelling(graph, fixed.with_unary(jnp.where(with_state, fixed.unary, -jnp.inf)))
+        best = forest.best_labelling(
+            graph, fixed.with_unary(jnp.where(with_state, fixed.unary, -jnp.inf))
+        )
         labels, exists = labels.at[new].set(best), exists.at[new].set(values[old] > -jnp.inf)
         both = jnp.stack([old.astype(new.dtype), new])
-        value, choice = jax.vmap(functools.partial(_runner_up, graph, fixed))(allowed[both], labels[both])
+        value, choice = jax.vmap(functools.partial(_runner_up, graph, fixed))(
+            allowed[both], labels[both]
+        )
         value = jnp.where(exists[new], value, -jnp.inf)
         return allowed, labels, exists, (values.at[both].set(value), choices.at[both].set(choice))
 
@@ -150,5 +171,7 @@ def _k_best(graph: Graph, potentials: Potentials, evidence: Array | None, settin
         value, choice = _runner_up(graph, fixed, allowed[0], first)
         start = allowed, labels, exists, (jnp.where(exists, value, -jnp.inf), jnp.full(k, choice))
         _, labels, exists, _ = lax.fori_loop(1, k, split, start)
-    totals = jnp.where(exists, jax.vmap(functools.partial(labelling_score, graph, scores))(labels), -jnp.inf)
+    totals = jnp.where(
+        exists, jax.vmap(functools.partial(labelling_score, graph, scores))(labels), -jnp.inf
+    )
     return _labelling(graph, labels, totals, input_status(graph, potentials, evidence, settings))

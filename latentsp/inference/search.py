@@ -34,7 +34,9 @@ class _AllowedTuples:
         alive = -1
         for domain, supports in zip(domains, self.supports, strict=True):
             alive &= sum(tuples for bit, tuples in supports if domain & bit)
-        return [sum(bit for bit, tuples in supports if tuples & alive) for supports in self.supports]
+        return [
+            sum(bit for bit, tuples in supports if tuples & alive) for supports in self.supports
+        ]
 
 
 class _AllowedCounts:
@@ -60,7 +62,12 @@ def _constraints(graph: Graph, scores: Scores) -> list[_AllowedTuples | _Allowed
     for name, factors in scores.factors.items():
         group, values = graph.groups[name], np.asarray(factors.values)
         if isinstance(factors, Counts):
-            add(_AllowedCounts, name, group.outer, np.broadcast_to(values, (group.size, values.shape[1])))
+            add(
+                _AllowedCounts,
+                name,
+                group.outer,
+                np.broadcast_to(values, (group.size, values.shape[1])),
+            )
         elif values.min() == -np.inf:
             add(_AllowedTuples, name, group.outer, np.asarray(rows_of(graph, name, factors)))
     for layer in graph.layers[1:]:
@@ -105,7 +112,9 @@ class _Search:
             constraint = self.constraints[index]
             self.revisions += 1 + len(constraint.scope) // 8
             before = [self.domains[variable] for variable in constraint.scope]
-            for variable, old, new in zip(constraint.scope, before, constraint.revise(before), strict=True):
+            for variable, old, new in zip(
+                constraint.scope, before, constraint.revise(before), strict=True
+            ):
                 if not new:
                     self.conflicts[constraint.scope] += 1
                     return False
@@ -143,8 +152,11 @@ def find_feasible(graph: Graph, scores: Scores, preference: np.ndarray) -> Outco
     search = _Search(graph, scores)
     if not all(search.domains) or not search.propagate(list(range(len(search.constraints)))):
         return Outcome(None, True)
-    for restart in itertools.count():
-        found = search.descend(preference, 20 * 1.3**restart)
+    rng = np.random.default_rng(0)
+    for restart in itertools.count(1):
+        # Mostly short runs, ever less faithful to a preference that may be what misleads them.
+        noise = rng.random(preference.shape) * (restart - 1) / 4
+        found = search.descend(preference + noise, 20 * (restart & -restart))
         if found is not None or search.revisions > MAX_REVISIONS:
             break
     if not found:

@@ -24,7 +24,7 @@ class Solver:
             through them. Otherwise marginals are differentiated implicitly, at the fixed point.
     """
 
-    max_sweeps: Any = 1000
+    max_sweeps: Any = 2000
     tolerance: Any = 1e-4
     unroll: int | None = static(default=None)
 
@@ -48,7 +48,9 @@ def check_solver(solver: Solver) -> Solver:
     if solver.unroll is not None and not (isinstance(solver.unroll, int) and solver.unroll >= 1):
         raise ValueError(f"unroll must be a positive integer; got {solver.unroll}")
     as_array = jax.numpy.asarray
-    return Solver(as_array(solver.max_sweeps, "int32"), as_array(solver.tolerance, float), solver.unroll)
+    return Solver(
+        as_array(solver.max_sweeps, "int32"), as_array(solver.tolerance, float), solver.unroll
+    )
 
 
 def message_shapes(graph: Graph) -> dict[str, tuple[int, int]]:

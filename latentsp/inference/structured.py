@@ -95,7 +95,7 @@ class Banded:
             jnp.moveaxis(lax.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
             for reverse in (False, True)
         )
-        shifted = {d: x for d in range(1 - cutoff, cutoff)} | {cutoff: below, -cutoff: above}
+        shifted = dict.fromkeys(range(1 - cutoff, cutoff), x) | {cutoff: below, -cutoff: above}
         terms = (
             ring.times(_shift(source, d, ring.zero), self.values[:, abs(d), None])
             for d, source in shifted.items()

@@ -49,7 +49,11 @@ def resize(x: Array, shape: Axes, fill: float = 0) -> Array:
 
 def _matrix_times_vector(ring: Semiring, matrix: Array, vector: Array) -> Array:
     size = vector.shape[1]
-    if isinstance(ring, Probabilities) and matrix.shape[3:] == (1,) and (size > MAX_UNROLLED or (size > 4 and vector.shape[2] == 1)):
+    if (
+        isinstance(ring, Probabilities)
+        and matrix.shape[3:] == (1,)
+        and (size > MAX_UNROLLED or (size > 4 and vector.shape[2] == 1))
+    ):
         return jnp.einsum("rkj,rjl->rkl", matrix[..., 0], vector, precision="highest")
     if size > MAX_UNROLLED or (isinstance(ring, LogDomain) and size > 2):
         return ring.total(ring.times(matrix, vector[:, None]), 2)
@@ -86,7 +90,9 @@ class Table:
         """μ: the joint scores given the `others`, totalled onto the target's states."""
         if len(self.shape) == 2 and list(layout) == [UNARY]:
             matrix = self.values.swapaxes(1, 2) if target.axes == (1,) else self.values
-            result = _matrix_times_vector(ring, matrix, resize(others[UNARY][:, 0], matrix.shape[2:3]))
+            result = _matrix_times_vector(
+                ring, matrix, resize(others[UNARY][:, 0], matrix.shape[2:3])
+            )
             lanes = result.shape[2:]
         else:
             terms = self.joint(ring, others, layout)

@@ -37,7 +37,9 @@ def _output_counting(graph: Graph, scores: Scores, settings: Settings, hidden: A
     for name, own in scores.factors.items():
         numbers = jnp.where(visible[name] & graph.groups[name].outer, counting.factors[name], 0)
         factors[name] = replace(own, values=per_row(numbers, own.values))
-    return Scores({k: c[:, None] for k, c in nodes.items()}, factors, jnp.zeros_like(scores.constant))
+    return Scores(
+        {k: c[:, None] for k, c in nodes.items()}, factors, jnp.zeros_like(scores.constant)
+    )
 
 
 @jax.custom_jvp
@@ -45,7 +47,9 @@ def _forbid_second_derivative(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
-_forbid_second_derivative.defjvp(lambda x, dx: (0 * not_differentiable(x[0]), jnp.zeros_like(dx[0])))
+_forbid_second_derivative.defjvp(
+    lambda x, dx: (0 * not_differentiable(x[0]), jnp.zeros_like(dx[0]))
+)
 
 
 def sharpen(
@@ -79,13 +83,25 @@ def sharpen(
         logs = jax.tree.map(lambda b: jnp.log(jnp.maximum(b, SMALLEST_BELIEF)), beliefs)
         bonus = jax.tree.map(lambda c, log: difference * c * log, weights, logs)
         change = abs(beliefs.unary - previous).max(initial=0)
-        return bonus, solution.messages, beliefs.unary, change <= settings.solver.tolerance, rounds + 1
+        return (
+            bonus,
+            solution.messages,
+            beliefs.unary,
+            change <= settings.solver.tolerance,
+            rounds + 1,
+        )
 
     cold = engine.cold_messages(graph, settings.counting, dtype)
-    messages = jax.tree.map(lambda x: x.astype(dtype), messages) if messages.arrays and cold.arrays else cold
+    messages = (
+        jax.tree.map(lambda x: x.astype(dtype), messages)
+        if messages.arrays and cold.arrays
+        else cold
+    )
     zero = jax.tree.map(jnp.zeros_like, fixed)
     start = zero, lax.stop_gradient(messages), zero.unary, jnp.array(False), jnp.int32(0)
-    bonus, messages, beliefs, settled, _ = lax.while_loop(lambda c: ~c[3] & (c[4] < MAX_ROUNDS), one_round, start)
+    bonus, messages, beliefs, settled, _ = lax.while_loop(
+        lambda c: ~c[3] & (c[4] < MAX_ROUNDS), one_round, start
+    )
     total, solution = value(scores, bonus, messages)
     # The bonus is held fixed, which is right for the first derivative only.
     witness = _forbid_second_derivative(sum(finite(x).sum() for x in jax.tree.leaves(scores)))

@@ -123,7 +123,9 @@ class _Block:
     start: Array | int
 
     def read(self, lam: Lambdas) -> Array:
-        return lax.dynamic_slice_in_dim(lam[self.layer], self.start, len(self.mus), allow_negative_indices=False)
+        return lax.dynamic_slice_in_dim(
+            lam[self.layer], self.start, len(self.mus), allow_negative_indices=False
+        )
 
 
 def _blocks(
@@ -136,14 +138,26 @@ def _blocks(
     arithmetic: Arithmetic,
 ) -> Iterator[_Block]:
     def pick(tree: Any) -> Any:
-        take = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        take = functools.partial(
+            lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False
+        )
         return jax.tree.map(lambda x: x[step] if isinstance(step, int) else take(x, step), tree)
 
     for layer in graph.layers:
-        ports = [pair for pair in zip(phase.ports, plan.ports, strict=True) if pair[0].layer == layer]
-        mus = jnp.concatenate([lam[layer][:0], *(mu(graph, *pair, pick, lam, arithmetic) for pair in ports)])
+        ports = [
+            pair for pair in zip(phase.ports, plan.ports, strict=True) if pair[0].layer == layer
+        ]
+        mus = jnp.concatenate(
+            [lam[layer][:0], *(mu(graph, *pair, pick, lam, arithmetic) for pair in ports)]
+        )
         start = starts[layer] + step * len(mus)
-        yield _Block(layer, pick(plan.layers[layer]), *pick((phase.nodes[layer], phase.owners[layer])), mus, start)
+        yield _Block(
+            layer,
+            pick(plan.layers[layer]),
+            *pick((phase.nodes[layer], phase.owners[layer])),
+            mus,
+            start,
+        )
 
 
 def _over_steps(
@@ -195,7 +209,9 @@ def sweep(
             new = damped(relaxation)
         else:  # with one lane, XLA vectorises the update only if it is kept apart from the write
             new = lax.cond(any_in_batch(relaxation < 1), damped, lambda _: plain(), relaxation)
-        stored = lax.dynamic_update_slice_in_dim(lam[block.layer], new, block.start, 0, allow_negative_indices=False)
+        stored = lax.dynamic_update_slice_in_dim(
+            lam[block.layer], new, block.start, 0, allow_negative_indices=False
+        )
         return lam | {block.layer: stored}, None
 
     return _over_steps(graph, plan, lam, arithmetic, update)[0]
@@ -235,10 +251,17 @@ def measure(graph: Graph, plan: Plan, lam: Lambdas, arithmetic: Arithmetic) -> M
         joint, t = own + block.mus, temperature * block.plan.slot
         gap = largest(abs(softmax(joint, t) - beliefs.at[block.owners].get(**_IN_BOUNDS)))
         gap = jnp.where((block.owners < len(beliefs) - 1)[:, None], gap[:, 0], 0)
-        return lam, (beliefs, node_value, soft_maximum(joint, t)[:, 0], jnp.maximum(largest(gap, 0)[0], 0))
+        return lam, (
+            beliefs,
+            node_value,
+            soft_maximum(joint, t)[:, 0],
+            jnp.maximum(largest(gap, 0)[0], 0),
+        )
 
     def merged(parts: tuple[Array, ...]) -> Array:
-        return jnp.concatenate([part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]) for part in parts])
+        return jnp.concatenate(
+            [part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]) for part in parts]
+        )
 
     beliefs, value, gaps = {}, plan.offset, []
     for layer, outputs in _over_steps(graph, plan, lam, arithmetic, read)[1].items():

@@ -51,16 +51,31 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return {"key": child(jax.random.key_data(value), 0), "impl": str(jax.random.key_impl(value))}
+        return {
+            "key": child(jax.random.key_data(value), 0),
+            "impl": str(jax.random.key_impl(value)),
+        }
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "OUS":
             items = [child(item, i) for i, item in enumerate(array.ravel().tolist())]
-            return {"objects": items, "dtype": array.dtype.str, "shape": array.shape, "scalar": isinstance(value, np.generic)}
+            return {
+                "objects": items,
+                "dtype": array.dtype.str,
+                "shape": array.shape,
+                "scalar": isinstance(value, np.generic),
+            }
         if array.dtype.names is None:
             arrays.append(array.astype(array.dtype.newbyteorder("<"), copy=False))
-            kind = "jax" if isinstance(value, jax.Array) else "numpy" if array is value else "scalar"
-            return {"array": len(arrays) - 1, "dtype": array.dtype.name, "shape": array.shape, "kind": kind}
+            kind = (
+                "jax" if isinstance(value, jax.Array) else "numpy" if array is value else "scalar"
+            )
+            return {
+                "array": len(arrays) - 1,
+                "dtype": array.dtype.name,
+                "shape": array.shape,
+                "kind": kind,
+            }
     if type(value) is bytes:
         return {"bytes": value.hex()}
     if _SEQUENCES.get(name) is type(value):
@@ -68,12 +83,22 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
     if type(value) is dict:
         return {"dict": [[child(key, key), child(item, key)] for key, item in value.items()]}
     if _RECORDS.get(name) is type(value):
-        return {"record": name, "fields": {f.name: child(getattr(value, f.name), f.name) for f in dataclasses.fields(value)}}
+        return {
+            "record": name,
+            "fields": {
+                f.name: child(getattr(value, f.name), f.name) for f in dataclasses.fields(value)
+            },
+        }
     if name in _ESTIMATORS and type(value).__module__.startswith("latentsp."):
-        return {"estimator": name, "fields": {key: child(item, key) for key, item in vars(value).items()}}
+        return {
+            "estimator": name,
+            "fields": {key: child(item, key) for key, item in vars(value).items()},
+        }
     children, _ = _one_level(value)
     if any(item is value for item in children):
-        raise TypeError(f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them")
+        raise TypeError(
+            f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them"
+        )
     return {"node": name, "children": [child(item, i) for i, item in enumerate(children)]}
 
 
@@ -83,7 +108,9 @@ def save(path: PathLike, value: Any) -> None:
     The file is replaced in one step: a crash or a failed write leaves the previous one whole.
     """
     arrays: list[np.ndarray] = []
-    manifest = json.dumps({"format": FORMAT, "version": VERSION, "value": _encode(value, arrays, "value")})
+    manifest = json.dumps(
+        {"format": FORMAT, "version": VERSION, "value": _encode(value, arrays, "value")}
+    )
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("manifest.json", manifest)
         for index, array in enumerate(arrays):
@@ -91,16 +118,24 @@ def save(path: PathLike, value: Any) -> None:
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:  # so memory is bounded by file size
+    if (
+        archive.getinfo(name).compress_type != zipfile.ZIP_STORED
+    ):  # so memory is bounded by file size
         raise zipfile.BadZipFile(f"{name} is compressed")
     return archive.read(name)
 
 
 def _decode_array(node: dict, archive: zipfile.ZipFile, like: Any) -> Any:
     dtype = jnp.dtype(node["dtype"]).newbyteorder("<")
-    array = np.frombuffer(_read(archive, f"arrays/{node['array']}"), dtype).reshape(node["shape"]).copy()
+    array = (
+        np.frombuffer(_read(archive, f"arrays/{node['array']}"), dtype)
+        .reshape(node["shape"])
+        .copy()
+    )
     if hasattr(like, "shape") and tuple(like.shape) != array.shape:
-        raise _NeedsTemplate(f"it holds an array of shape {array.shape} where `like` has {like.shape}")
+        raise _NeedsTemplate(
+            f"it holds an array of shape {array.shape} where `like` has {like.shape}"
+        )
     # Without jax_enable_x64, JAX would round a 64-bit array, so that one stays in NumPy.
     if node["kind"] == "jax" and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return jnp.asarray(array)
@@ -125,7 +160,9 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
         return bytes.fromhex(node["bytes"])
     if "dict" in node:
         templates = like if isinstance(like, dict) else {}
-        return {(name := child(key)): child(item, templates.get(name)) for key, item in node["dict"]}
+        return {
+            (name := child(key)): child(item, templates.get(name)) for key, item in node["dict"]
+        }
     if "record" in node:
         cls = _RECORDS[node["record"]]
         templates = vars(like) if isinstance(like, cls) else {"params": like}
@@ -137,7 +174,9 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
     if "node" in node:
         parts, structure = _one_level(like)
         if type(like).__name__ != node["node"] or len(parts) != len(node["children"]):
-            raise _NeedsTemplate(f"it holds a {node['node']}, so pass `like=` a value of the same structure")
+            raise _NeedsTemplate(
+                f"it holds a {node['node']}, so pass `like=` a value of the same structure"
+            )
         return structure.unflatten(map(child, node["children"], parts))
     ((kind, items),) = node.items()
     fits = isinstance(like, list | tuple) and len(like) == len(items)
@@ -165,6 +204,14 @@ def load(path: PathLike, *, like: Any = None) -> Any:
                     problem = "is not a latentsp file"
         except _NeedsTemplate as error:
             problem = f"cannot be rebuilt: {error}"
-        except (zipfile.BadZipFile, EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        except (
+            zipfile.BadZipFile,
+            EOFError,
+            LookupError,
+            OSError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
             problem = f"is damaged: {error}"
     raise ValueError(f"{path} {problem}")

@@ -44,7 +44,9 @@ class Tokens:
 
     def fail(self, cause: str, position: int | None = None) -> NoReturn:
         """Raise, naming the line of the word at `position`: by default the last one taken."""
-        index = max(0, min(self.position - 1 if position is None else position, len(self.words) - 1))
+        index = max(
+            0, min(self.position - 1 if position is None else position, len(self.words) - 1)
+        )
         word = next(itertools.islice(re.finditer(r"\S+", self.text), index, None), None)
         line = 1 + self.text.count("\n", 0, word.start() if word else 0)
         raise ValueError(f"{self.path}, line {line}: {cause}")

@@ -54,7 +54,9 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
         key = tuple(scope[j] for j in order if counts[scope[j]] > 1)
         tables[key] = tables.get(key, 0) + table.transpose(order).reshape([counts[i] for i in key])
     if tokens.remaining:
-        warnings.warn(f"{path}: ignored {tokens.remaining} values after the last table", stacklevel=2)
+        warnings.warn(
+            f"{path}: ignored {tokens.remaining} values after the last table", stacklevel=2
+        )
     return _assemble(counts, tables)
 
 
@@ -67,12 +69,16 @@ def _read_scopes(tokens: Tokens, counts: list[int]) -> list[list[int]]:
             tokens.fail(f"the scope of factor {index} lists a variable twice: {scope}")
         entries += math.prod(counts[i] for i in scope)
         if entries > MAX_ENTRIES:
-            tokens.fail(f"with factor {index}, the tables exceed the limit of {MAX_ENTRIES:,} entries")
+            tokens.fail(
+                f"with factor {index}, the tables exceed the limit of {MAX_ENTRIES:,} entries"
+            )
         scopes.append(scope)
     return scopes
 
 
-def _read_table(tokens: Tokens, index: int, shape: list[int], log_scale: float | None) -> np.ndarray:
+def _read_table(
+    tokens: Tokens, index: int, shape: list[int], log_scale: float | None
+) -> np.ndarray:
     what = f"the table of factor {index}"
     size = tokens.integer(f"the size of {what}", 0, MAX_ENTRIES)
     if size != math.prod(shape):

@@ -54,7 +54,9 @@ def read_query(path: PathLike, graph: Graph) -> np.ndarray:
     if len(set(variables)) < count:
         tokens.fail("a query variable is listed twice")
     if tokens.remaining:
-        tokens.fail(f"{tokens.remaining} values follow the {count} query variables", tokens.position)
+        tokens.fail(
+            f"{tokens.remaining} values follow the {count} query variables", tokens.position
+        )
     return np.array(variables, np.int32)
 
 

@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 
 from latentsp.graphs.graph import Graph
-from latentsp.learning.dataset import Dataset, check_lengths, check_weights, dataset, example_input, signature
+from latentsp.learning.dataset import (
+    Dataset,
+    check_lengths,
+    check_weights,
+    dataset,
+    example_input,
+    signature,
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,9 @@ class Chunked:
         try:
             return dataset(graphs, inputs, [self.labels[i] for i in filled], weights)
         except ValueError as error:
-            raise ValueError(f"in the chunk that starts at example {ids[0]}, counting examples of its shape: {error}") from None
+            raise ValueError(
+                f"in the chunk that starts at example {ids[0]}, counting examples of its shape: {error}"
+            ) from None
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
         """The chunk size for each shape, from what the compiler says that a chunk needs."""
@@ -48,7 +57,9 @@ class Chunked:
                 if needed <= 0.6 * self.max_bytes and (attempt or fitting <= size):
                     break
                 if size == 1 and needed > self.max_bytes:
-                    raise ValueError(f"example {ids[0]} alone needs {needed:,} bytes; max_bytes is {self.max_bytes:,}")
+                    raise ValueError(
+                        f"example {ids[0]} alone needs {needed:,} bytes; max_bytes is {self.max_bytes:,}"
+                    )
                 size = max(1, fitting)
             sizes.append(size)
         return sizes
@@ -59,7 +70,14 @@ class Chunked:
                 yield self.load(ids[start : start + size], size)
 
 
-def chunked(graphs: Graph | Sequence[Graph], inputs: Any, labels: Any, weights: Any = None, *, max_bytes: int) -> Chunked:
+def chunked(
+    graphs: Graph | Sequence[Graph],
+    inputs: Any,
+    labels: Any,
+    weights: Any = None,
+    *,
+    max_bytes: int,
+) -> Chunked:
     """A training set too large for memory: `train` sums the full gradient over chunks of it.
 
     The arguments are as for `dataset`, but are only indexed, so they can be memory maps or any
@@ -75,5 +93,14 @@ def chunked(graphs: Graph | Sequence[Graph], inputs: Any, labels: Any, weights: 
     else:
         for index in range(size):
             graph = graphs if isinstance(graphs, Graph) else graphs[index]
-            groups.setdefault((tuple(graph.shapes.items()), signature(example_input(inputs, index))), []).append(index)
-    return Chunked(graphs, inputs, labels, check_weights(weights, size), max_bytes, [np.array(ids) for ids in groups.values()])
+            groups.setdefault(
+                (tuple(graph.shapes.items()), signature(example_input(inputs, index))), []
+            ).append(index)
+    return Chunked(
+        graphs,
+        inputs,
+        labels,
+        check_weights(weights, size),
+        max_bytes,
+        [np.array(ids) for ids in groups.values()],
+    )

@@ -50,7 +50,9 @@ class Bucket:
     def graph(self, index: Any) -> Graph:
         if not self.is_stacked:
             return self.graphs
-        return jax.tree.map(lambda x: (x if isinstance(index, int) else jnp.asarray(x))[index], self.graphs)
+        return jax.tree.map(
+            lambda x: (x if isinstance(index, int) else jnp.asarray(x))[index], self.graphs
+        )
 
 
 @pytree
@@ -97,9 +99,24 @@ def dataset(
     """
     size = check_lengths(graphs, inputs, labels, weights)
     weights = check_weights(weights, size)
-    if isinstance(graphs, Graph) and not isinstance(inputs, list | tuple) and not is_concrete(inputs, labels):
-        labels = None if labels is None else jax.vmap(lambda y: check_evidence(graphs, y, "labels"))(jnp.asarray(labels))
-        batch = Batch(inputs, labels, weights, np.arange(size, dtype=np.int32), np.zeros(size, np.int32), tuple(graphs.shapes.items()))
+    if (
+        isinstance(graphs, Graph)
+        and not isinstance(inputs, list | tuple)
+        and not is_concrete(inputs, labels)
+    ):
+        labels = (
+            None
+            if labels is None
+            else jax.vmap(lambda y: check_evidence(graphs, y, "labels"))(jnp.asarray(labels))
+        )
+        batch = Batch(
+            inputs,
+            labels,
+            weights,
+            np.arange(size, dtype=np.int32),
+            np.zeros(size, np.int32),
+            tuple(graphs.shapes.items()),
+        )
         return Dataset((Bucket(graphs, np.array([graphs.num_variables]), (batch,), False, False),))
 
     kinds: dict[Any, dict[Any, list[_Example]]] = {}
@@ -110,7 +127,9 @@ def dataset(
             flags = graph.is_chain, graph.is_forest, graph.is_region_graph
             shapes_of[id(graph)] = (kind, flags), tuple(graph.shapes.items())
         kind, shapes = shapes_of[id(graph)]
-        kinds.setdefault(kind, {}).setdefault((shapes, signature(example.inputs)), []).append(example)
+        kinds.setdefault(kind, {}).setdefault((shapes, signature(example.inputs)), []).append(
+            example
+        )
     parts = [part for by_shape in kinds.values() for part in _partition(list(by_shape.values()))]
     return Dataset(tuple(_bucket(part, weights, pad_inputs) for part in parts))
 
@@ -145,7 +164,9 @@ def check_weights(weights: Any, size: int) -> Index:
     if weights.shape != (size,):
         raise ValueError(f"weights must have shape ({size},); got {weights.shape}")
     if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.inf)))).size:
-        raise ValueError(f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not negative")
+        raise ValueError(
+            f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not negative"
+        )
     return weights
 
 
@@ -163,7 +184,9 @@ def _distinct(graphs: Graph | Sequence[Graph], size: int) -> list[Graph]:
         if not isinstance(graph, Graph):
             raise TypeError(f"graph {index} is a {type(graph).__name__}, not a Graph")
         if id(graph) not in by_id and is_concrete(graph):
-            content = (np.asarray(x).tobytes() for x in jax.tree.leaves((graph.num_states, graph.groups)))
+            content = (
+                np.asarray(x).tobytes() for x in jax.tree.leaves((graph.num_states, graph.groups))
+            )
             by_id[id(graph)] = by_content.setdefault((signature(graph), *content), graph)
     return [by_id.get(id(graph), graph) for graph in graphs]
 
@@ -191,17 +214,26 @@ def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[_Example]:
     if any(e.labels is not None and e.labels.ndim == 2 for e in examples):
         examples = [e._replace(labels=as_mask(e.labels, e.graph.max_states)) for e in examples]
     if any(sparse.issparse(leaf) for leaf in jax.tree.leaves(examples[0].inputs)):
-        per_example = (jax.tree.map(lambda x: row_width(x) if sparse.issparse(x) else 0, e.inputs) for e in examples)
+        per_example = (
+            jax.tree.map(lambda x: row_width(x) if sparse.issparse(x) else 0, e.inputs)
+            for e in examples
+        )
         widths = jax.tree.map(lambda *all_widths: max(all_widths), *per_example)
         examples = [
-            e._replace(inputs=jax.tree.map(lambda x, w: sparse_rows(x, w) if w else x, e.inputs, widths))
+            e._replace(
+                inputs=jax.tree.map(lambda x, w: sparse_rows(x, w) if w else x, e.inputs, widths)
+            )
             for e in examples
         ]
     return examples
 
 
 def as_mask(labels: Index, states: int) -> Index:
-    return labels if labels.ndim == 2 else (labels[:, None] < 0) | (labels[:, None] == np.arange(states))
+    return (
+        labels
+        if labels.ndim == 2
+        else (labels[:, None] < 0) | (labels[:, None] == np.arange(states))
+    )
 
 
 def _partition(groups: list[list[_Example]]) -> list[list[list[_Example]]]:
@@ -231,7 +263,9 @@ def stack_padded(arrays: Sequence[Index], fill: Any = 0, shape: Axes | None = No
     shape = shape or tuple(map(max, zip(*(array.shape for array in arrays), strict=True)))
     if not is_concrete(arrays):
         pads = ([(0, size - own) for size, own in zip(shape, x.shape, strict=True)] for x in arrays)
-        return jnp.stack([jnp.pad(x, pad, constant_values=fill) for x, pad in zip(arrays, pads, strict=True)])
+        return jnp.stack(
+            [jnp.pad(x, pad, constant_values=fill) for x, pad in zip(arrays, pads, strict=True)]
+        )
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{array.dtype for array in arrays}))
     stacked = np.full((len(arrays), *shape), fill, dtype)
     for index, array in enumerate(arrays):
@@ -241,7 +275,11 @@ def stack_padded(arrays: Sequence[Index], fill: Any = 0, shape: Axes | None = No
 
 def stack_labels(labels: Sequence[Index], shapes: dict[str, Axes]) -> Index:
     is_mask = labels[0].ndim == 2
-    return stack_padded(labels, True, shapes[UNARY]) if is_mask else stack_padded(labels, -1, shapes[UNARY][:1])
+    return (
+        stack_padded(labels, True, shapes[UNARY])
+        if is_mask
+        else stack_padded(labels, -1, shapes[UNARY][:1])
+    )
 
 
 def _is_complete(example: _Example) -> bool:
@@ -261,11 +299,17 @@ def _bucket(groups: list[list[_Example]], weights: Index, pad_inputs: bool) -> B
         shapes = (padded[0] if pad_inputs else group[0].graph).shapes
         ids = np.array([example.id for example in group], np.int32)
         inputs = jax.tree.map(lambda *x: stack_padded(x), *(example.inputs for example in group))
-        labels = None if group[0].labels is None else stack_labels([e.labels for e in group], shapes)
+        labels = (
+            None if group[0].labels is None else stack_labels([e.labels for e in group], shapes)
+        )
         graph_ids = np.array([place[id(example.graph)] for example in group], np.int32)
         batches.append(Batch(inputs, labels, weights[ids], ids, graph_ids, tuple(shapes.items())))
     # Rounding the number of graphs up lets similar data sets share a compilation.
     spare = min(len(everyone), 1 << (len(padded) - 1).bit_length()) - len(padded)
-    graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded) if len(padded) > 1 else padded[0]
+    graphs = (
+        jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded)
+        if len(padded) > 1
+        else padded[0]
+    )
     sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
     return Bucket(graphs, sizes, tuple(batches), len(padded) > 1, all(map(_is_complete, everyone)))

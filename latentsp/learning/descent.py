@@ -25,11 +25,24 @@ class Progress(NamedTuple):
 
 
 def begin(search: Any, store: Store, visits: Store, step: Array) -> Progress:
-    return Progress(search, store, visits, step - 1, full((), 0), full((), False, bool), full((), Status.OK, jnp.int32))
+    return Progress(
+        search,
+        store,
+        visits,
+        step - 1,
+        full((), 0),
+        full((), False, bool),
+        full((), Status.OK, jnp.int32),
+    )
 
 
-def advanced(progress: Progress, search: Any, verdict: Verdict, store: Store, visits: Store) -> Progress:
-    step, value = progress.step + verdict.has_value, jnp.where(verdict.has_value, verdict.value, progress.value)
+def advanced(
+    progress: Progress, search: Any, verdict: Verdict, store: Store, visits: Store
+) -> Progress:
+    step, value = (
+        progress.step + verdict.has_value,
+        jnp.where(verdict.has_value, verdict.value, progress.value),
+    )
     return Progress(search, store, visits, step, value, verdict.is_finished, verdict.status)
 
 
@@ -41,7 +54,9 @@ def _value_fn(evaluate: Callable[[Any], Evaluation]) -> Callable[[Any], Array]:
     @value.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         result = evaluate(primals[0])
-        slopes = jax.tree.map(lambda g, d: (g * d).sum().astype(float), result.gradient, tangents[0])
+        slopes = jax.tree.map(
+            lambda g, d: (g * d).sum().astype(float), result.gradient, tangents[0]
+        )
         return result.value, sum(jax.tree.leaves(slopes))
 
     return value
@@ -49,7 +64,13 @@ def _value_fn(evaluate: Callable[[Any], Evaluation]) -> Callable[[Any], Array]:
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def run(
-    stepper: Any, objective: Objective, data: Dataset, key: Array, progress: Progress, last_step: Array, capacity: int
+    stepper: Any,
+    objective: Objective,
+    data: Dataset,
+    key: Array,
+    progress: Progress,
+    last_step: Array,
+    capacity: int,
 ) -> tuple[Progress, Array]:
     """Go on until `last_step` has its value, at most `capacity` steps away. Returns the new values."""
     first = progress.step + 1
@@ -57,13 +78,21 @@ def run(
     def one_evaluation(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         progress, values = carry
         temperature = stepper.temperature
-        line = _value_fn(lambda w: objective.evaluate(data, progress.store, w, temperature, key, progress.step)[0])
+        line = _value_fn(
+            lambda w: objective.evaluate(data, progress.store, w, temperature, key, progress.step)[
+                0
+            ]
+        )
         request = stepper.ask(progress.search, line)
         store = objective.remember(data, progress.store, progress.visits)
-        evaluation, visits = objective.evaluate(data, store, request.params, request.temperature, key, progress.step + 1)
+        evaluation, visits = objective.evaluate(
+            data, store, request.params, request.temperature, key, progress.step + 1
+        )
         search, verdict = stepper.tell(progress.search, request, evaluation)
         if verdict.keeps_messages is not True:
-            store, visits = select(verdict.keeps_messages, (store, visits), (progress.store, progress.visits))
+            store, visits = select(
+                verdict.keeps_messages, (store, visits), (progress.store, progress.visits)
+            )
         values = values.at[progress.step + 1 - first].set(verdict.value)
         return advanced(progress, search, verdict, store, visits), values
 
@@ -78,7 +107,10 @@ _tell = jax.jit(lambda stepper, *arguments: stepper.tell(*arguments))
 
 
 def run_on_host(
-    stepper: Stepper, evaluate: Callable[[Request, Progress], tuple[Evaluation, Store, Store] | None], progress: Progress, last_step: int
+    stepper: Stepper,
+    evaluate: Callable[[Request, Progress], tuple[Evaluation, Store, Store] | None],
+    progress: Progress,
+    last_step: int,
 ) -> tuple[Progress, list[Array]]:
     """`run`, for data that the host must fetch or sum. `evaluate` gives None when the data ends."""
     values = []

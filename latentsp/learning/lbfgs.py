@@ -81,29 +81,47 @@ def _precondition(memory: Memory, gradient: Array) -> Array:
 
     def forward(r: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
         i, alpha = item
-        return r + (alpha - memory.weights[i] * _dot(memory.gradient_changes[i], r)) * memory.moves[i], None
+        return r + (alpha - memory.weights[i] * _dot(memory.gradient_changes[i], r)) * memory.moves[
+            i
+        ], None
 
     q, alphas = lax.scan(backward, gradient, order, reverse=True)
     size, scale = jnp.sqrt(_dot(gradient, gradient)), memory.counters.scale
-    return lax.scan(forward, q * jnp.where(scale > 0, scale, 1 / jnp.maximum(size, 1e-20)), (order, alphas))[0]
+    return lax.scan(
+        forward, q * jnp.where(scale > 0, scale, 1 / jnp.maximum(size, 1e-20)), (order, alphas)
+    )[0]
 
 
 def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memory:
     """Store a pair if its curvature is positive; otherwise only lengthen the next step."""
     curvature, size = _dot(move, change), _dot(change, change)
-    stored = wanted & (curvature > 1e-6 * jnp.sqrt(size) * jnp.sqrt(_dot(move, move))) & (curvature > 1e-30)
+    stored = (
+        wanted
+        & (curvature > 1e-6 * jnp.sqrt(size) * jnp.sqrt(_dot(move, move)))
+        & (curvature > 1e-30)
+    )
     slot = memory.count % len(memory.weights)
 
     def put(rows: Array, row: Array) -> Array:
         return rows.at[slot].set(jnp.where(stored, row, rows[slot]))
 
     scale = jnp.where(stored, curvature / size, memory.counters.scale * jnp.where(wanted, 2, 1))
-    pairs = put(memory.moves, move), put(memory.gradient_changes, change), put(memory.weights, 1 / curvature)
+    pairs = (
+        put(memory.moves, move),
+        put(memory.gradient_changes, change),
+        put(memory.weights, 1 / curvature),
+    )
     return Memory(*pairs, memory.count + stored, memory.counters._replace(scale=scale))
 
 
 def _new_counters(smoothing: Array) -> Counters:
-    return Counters(full(WINDOW + 1, np.inf), full((), 0), full((), 0, np.int32), smoothing, full((), False, bool))
+    return Counters(
+        full(WINDOW + 1, np.inf),
+        full((), 0),
+        full((), 0, np.int32),
+        smoothing,
+        full((), False, bool),
+    )
 
 
 @pytree
@@ -119,7 +137,11 @@ class Lbfgs:
         return Memory(*pairs, full((), 0, np.int32), _new_counters(full((), 1)))
 
     def begin(self, params: Any, memory: Memory) -> Search:
-        zeros, tries, phase = full(memory.moves.shape[1], 0), full((), 0, np.int32), full((), START, np.int32)
+        zeros, tries, phase = (
+            full(memory.moves.shape[1], 0),
+            full((), 0, np.int32),
+            full((), START, np.int32),
+        )
         return Search(params, memory, zeros, zeros, full((), 1), tries, phase, full((), True, bool))
 
     def _steepest(self, params: Any, gradient: Array) -> Any:
@@ -130,55 +152,88 @@ class Lbfgs:
 
     def ask(self, search: Search, value_fn: Callable | None) -> Request:
         moved = _unflat(_flat(search.params) + search.rate * search.direction, search.params)
-        moved = self.penalty.project(search.params, self._steepest(search.params, search.gradient), moved)
+        moved = self.penalty.project(
+            search.params, self._steepest(search.params, search.gradient), moved
+        )
         counters = search.memory.counters
         cools = (search.phase == NULL) & counters.is_spent
         smoothing = counters.smoothing * jnp.where(cools, COOLING, 1)
-        temperature = jnp.where((self.temperature > 0) | (search.phase == REPORT), self.temperature, smoothing)
+        temperature = jnp.where(
+            (self.temperature > 0) | (search.phase == REPORT), self.temperature, smoothing
+        )
         # `tries` is -1 from the start until its value is reported.
         is_next_step = (search.phase != START) & (search.tries >= 0)
-        return Request(select(search.phase == TRIAL, moved, search.params), temperature, is_next_step, smoothing)
+        return Request(
+            select(search.phase == TRIAL, moved, search.params),
+            temperature,
+            is_next_step,
+            smoothing,
+        )
 
     def _judge(self, counters: Counters, phase: Array, value: Array, is_settled: Array) -> Counters:
         """Record an accepted value, and decide whether progress has ended."""
-        recent = jnp.where(phase == START, counters.recent, jnp.roll(counters.recent, 1)).at[0].set(value)
+        recent = (
+            jnp.where(phase == START, counters.recent, jnp.roll(counters.recent, 1))
+            .at[0]
+            .set(value)
+        )
         null_steps = jnp.where(phase == TRIAL, 0, counters.null_steps + (phase == NULL))
         tolerance = self.tolerance * jnp.where(self._can_cool(counters), 100, 1)
         is_flat = recent.max() - recent.min() <= tolerance * abs(value)
         is_stuck = null_steps >= jnp.where(is_settled, MAX_NULL_STEPS, MAX_NULL_STEPS_UNSETTLED)
         return counters._replace(recent=recent, null_steps=null_steps, is_spent=is_flat | is_stuck)
 
-    def tell(self, search: Search, request: Request, evaluation: Evaluation) -> tuple[Search, Verdict]:
+    def tell(
+        self, search: Search, request: Request, evaluation: Evaluation
+    ) -> tuple[Search, Verdict]:
         phase, old = search.phase, search.memory.counters
         value = evaluation.value + self.penalty.value(request.params)
         gradient = _flat(self.penalty.add_smooth_gradient(request.params, evaluation.gradient))
         problem = failure(value, _dot(gradient, gradient), evaluation.status)
         move = _flat(request.params) - _flat(search.params)
-        slope, gain = _dot(_flat(self._steepest(search.params, search.gradient)), move), old.recent[0] - value
+        slope, gain = (
+            _dot(_flat(self._steepest(search.params, search.gradient)), move),
+            old.recent[0] - value,
+        )
         descends = (gain > 0) & (gain >= -1e-4 * slope)
         accepted = (problem == Status.OK) & jnp.where(phase == TRIAL, descends, phase != REPORT)
         failed = (problem != Status.OK) & (phase != TRIAL)
         is_settled = jnp.where(accepted, evaluation.status == Status.OK, search.is_settled)
 
         # A new smoothing is a new objective, and so is a resumed one whose value has changed.
-        is_new = (request.scratch != old.smoothing) | ((phase == START) & ~(abs(gain) <= 1e-4 * abs(value)))
+        is_new = (request.scratch != old.smoothing) | (
+            (phase == START) & ~(abs(gain) <= 1e-4 * abs(value))
+        )
         forgets = is_new | ((phase == NULL) & (search.is_settled | (old.null_steps > 0)))
-        memory = _add_pair(search.memory, accepted & (phase == TRIAL), move, gradient - search.gradient)
+        memory = _add_pair(
+            search.memory, accepted & (phase == TRIAL), move, gradient - search.gradient
+        )
         counters = memory.counters._replace(scale=jnp.where(forgets, 0, memory.counters.scale))
         counters = select(is_new, _new_counters(request.scratch), counters)
-        counters = select(accepted, self._judge(counters, jnp.where(is_new, START, phase), value, is_settled), counters)
+        counters = select(
+            accepted,
+            self._judge(counters, jnp.where(is_new, START, phase), value, is_settled),
+            counters,
+        )
         memory = memory._replace(weights=jnp.where(forgets, 0, memory.weights), counters=counters)
 
-        params, gradient = select(accepted, (request.params, gradient), (search.params, search.gradient))
+        params, gradient = select(
+            accepted, (request.params, gradient), (search.params, search.gradient)
+        )
         steepest = _flat(self._steepest(params, gradient))
         direction = -_precondition(memory, steepest)
         if self.penalty.norm == 1:  # a weight at zero may only leave it downhill
             direction = jnp.where((_flat(params) == 0) & (direction * steepest >= 0), 0, direction)
 
         rejected = (phase == TRIAL) & ~accepted
-        shrink = jnp.where(jnp.isfinite(gain), jnp.clip(slope / (2 * (gain + slope)), 0.1, 0.5), 0.1)
+        # Towards the minimum of a parabola, by a power of two. Its products are exact, so every copy
+        # that XLA makes of the trial point agrees, and a resumed run repeats it to the bit.
+        ideal = slope / (2 * (gain + slope))
+        shrink = jnp.where(ideal > 0.35, 0.5, jnp.where(ideal > 0.18, 0.25, 0.125))
         below_rounding = ~(-slope > jnp.finfo(value.dtype).eps * abs(old.recent[0]))
-        gives_up = below_rounding | (search.tries + 1 >= jnp.where(is_settled, MAX_TRIES, MAX_TRIES_UNSETTLED))
+        gives_up = below_rounding | (
+            search.tries + 1 >= jnp.where(is_settled, MAX_TRIES, MAX_TRIES_UNSETTLED)
+        )
         must_report = accepted & (self.temperature == 0)
         next_phase = jnp.where((rejected & gives_up) | counters.is_spent, NULL, TRIAL)
         search = Search(
@@ -187,12 +242,18 @@ class Lbfgs:
             gradient,
             direction,
             jnp.where(rejected, search.rate * shrink, 1),
-            jnp.where(must_report & (phase == START), -1, jnp.where(rejected, search.tries + 1, 0)).astype(jnp.int32),
+            jnp.where(
+                must_report & (phase == START), -1, jnp.where(rejected, search.tries + 1, 0)
+            ).astype(jnp.int32),
             jnp.where(must_report, REPORT, next_phase).astype(jnp.int32),
             is_settled,
         )
-        has_value = jnp.where(failed, ~request.is_next_step, (accepted & ~must_report) | (phase == REPORT))
+        has_value = jnp.where(
+            failed, ~request.is_next_step, (accepted & ~must_report) | (phase == REPORT)
+        )
         is_done = has_value & counters.is_spent & ~self._can_cool(counters)
         stalled = flag(counters.null_steps >= MAX_NULL_STEPS_UNSETTLED, Status.STALLED)
-        status = jnp.where(failed, problem, jnp.where(is_done, stalled, jnp.int32(Status.NOT_CONVERGED)))
+        status = jnp.where(
+            failed, problem, jnp.where(is_done, stalled, jnp.int32(Status.NOT_CONVERGED))
+        )
         return search, Verdict(accepted, has_value, value, is_done | failed, status)

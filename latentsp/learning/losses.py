@@ -108,21 +108,38 @@ def marginal_loss(
     This trains for the approximate marginals that prediction will use (Domke, 2013). Predict with
     the same solver.
     """
-    criterion = replace(check_criterion(graph, temperature, counting, None, solver), is_marginal=True)
+    criterion = replace(
+        check_criterion(graph, temperature, counting, None, solver), is_marginal=True
+    )
     return _checked(graph, potentials, labels, criterion, None, "marginal_loss").value
 
 
 def _checked(
-    graph: Graph, potentials: Potentials, labels: Any, criterion: Criterion, messages: Any, where: str
+    graph: Graph,
+    potentials: Potentials,
+    labels: Any,
+    criterion: Criterion,
+    messages: Any,
+    where: str,
 ) -> Term:
     if labels is None:
         raise ValueError(f"{where} needs labels; use -1 for each unknown one")
-    potentials, labels = check_potentials(graph, potentials), check_evidence(graph, labels, "labels")
+    potentials, labels = (
+        check_potentials(graph, potentials),
+        check_evidence(graph, labels, "labels"),
+    )
     if messages is not None and not (isinstance(messages, tuple) and len(messages) == 2):
         raise TypeError("messages must come from an earlier call of loss_with_messages")
     warm = tuple(check_messages(graph, half) for half in messages or (None, None))
     extras = criterion.extra_potentials(graph.shapes, jax.numpy.asarray(labels))
-    result = _term(graph, potentials, extras, labels, replace(criterion, task_loss=None, clamped_loss=None), warm)
+    result = _term(
+        graph,
+        potentials,
+        extras,
+        labels,
+        replace(criterion, task_loss=None, clamped_loss=None),
+        warm,
+    )
     raise_or_warn(result.status, where, graph, potentials)
     return result
 

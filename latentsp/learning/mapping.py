@@ -28,10 +28,14 @@ def takes_key(model: Model) -> bool:
 def _pad(x: Array, shape: Axes, fill: Any = 0) -> Array:
     if x.shape == shape:
         return x
-    return jnp.pad(x, [(0, size - own) for size, own in zip(shape, x.shape, strict=True)], constant_values=fill)
+    return jnp.pad(
+        x, [(0, size - own) for size, own in zip(shape, x.shape, strict=True)], constant_values=fill
+    )
 
 
-def pad_potentials(own: Mapping[str, Axes], padded: Mapping[str, Axes], potentials: Potentials) -> dict:
+def pad_potentials(
+    own: Mapping[str, Axes], padded: Mapping[str, Axes], potentials: Potentials
+) -> dict:
     """Check potentials against an example's `own` shapes, and extend them to the bucket's."""
 
     def extend(name: str, potential: Any) -> Any:
@@ -39,7 +43,9 @@ def pad_potentials(own: Mapping[str, Axes], padded: Mapping[str, Axes], potentia
         row = row_shape(padded[name], potential)
         if not isinstance(potential, Structured) and not own[name][0] and own[name][1:] != row:
             return jnp.zeros(padded[name], values.dtype)
-        return jax.tree.map(lambda x: _pad(x, row if x.ndim == len(row) else (padded[name][0], *row)), potential)
+        return jax.tree.map(
+            lambda x: _pad(x, row if x.ndim == len(row) else (padded[name][0], *row)), potential
+        )
 
     return {name: extend(name, potential) for name, potential in conform(own, potentials).items()}
 
@@ -100,4 +106,7 @@ def map_bucket(
     }
     results = jax.vmap(lambda g, p, x: after(g, p | common, x))(graph_ids, potentials, prepared)
     ends = np.cumsum([len(batch) for batch in bucket.batches]).tolist()
-    return [jax.tree.map(lambda x, a=a, b=b: x[a:b], results) for a, b in zip([0, *ends], ends, strict=False)]
+    return [
+        jax.tree.map(lambda x, a=a, b=b: x[a:b], results)
+        for a, b in zip([0, *ends], ends, strict=False)
+    ]

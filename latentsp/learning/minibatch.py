@@ -56,7 +56,9 @@ def _shuffle(keys: Array, index: Array, size: Array, largest: int) -> Array:
 
     size = size.astype(jnp.uint32)
     first = encrypt(index.astype(jnp.uint32))
-    last = lax.while_loop(lambda x: (x >= size).any(), lambda x: jnp.where(x >= size, encrypt(x), x), first)
+    last = lax.while_loop(
+        lambda x: (x >= size).any(), lambda x: jnp.where(x >= size, encrypt(x), x), first
+    )
     return last.astype(jnp.int32)
 
 
@@ -71,10 +73,14 @@ def draw(key: Array, share: Share, total: int, batch_size: int, cursor: Array) -
     position, stripe = jnp.divmod(index, share.stripes)
 
     def round_keys(epoch: Array, stripe: Array) -> Array:
-        return jax.random.bits(jax.random.fold_in(key, epoch * MAX_STRIPES + stripe), (4,), jnp.uint32)
+        return jax.random.bits(
+            jax.random.fold_in(key, epoch * MAX_STRIPES + stripe), (4,), jnp.uint32
+        )
 
     length = -((stripe - size) // share.stripes)
-    shuffled = _shuffle(jax.vmap(round_keys)(epochs, stripe), position, length, -(-size // share.stripes))
+    shuffled = _shuffle(
+        jax.vmap(round_keys)(epochs, stripe), position, length, -(-size // share.stripes)
+    )
     return jnp.where(turn < last, shuffled * share.stripes + stripe, -1)
 
 

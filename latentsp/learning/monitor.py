@@ -30,7 +30,9 @@ class ProgressBar:
             try:
                 from tqdm.auto import tqdm
             except ImportError:
-                raise ImportError('progress=True needs tqdm: install the "progress" extra') from None
+                raise ImportError(
+                    'progress=True needs tqdm: install the "progress" extra'
+                ) from None
             self.bar = tqdm(total=steps, desc="training", unit="step")
 
     def show(self, steps: int, objective: float) -> None:

@@ -47,8 +47,14 @@ class Objective:
     def cold_store(self, data: Dataset) -> Store:
         def zeros(bucket: Bucket, batch: Batch) -> Any:
             criterion = self.criteria[data.buckets.index(bucket)]
-            cold = cold_messages(bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float))
-            return jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold) if self.keep_messages else None
+            cold = cold_messages(
+                bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float)
+            )
+            return (
+                jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
+                if self.keep_messages
+                else None
+            )
 
         return sharding.map_batches(zeros, data)
 
@@ -61,7 +67,10 @@ class Objective:
 
         def nothing(bucket: Bucket, batch: Batch, messages: Any) -> Visit:
             size = devices * next(shares).capacity_per_device(devices)
-            return Visit(jnp.full(size, -1, jnp.int32), jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), messages))
+            return Visit(
+                jnp.full(size, -1, jnp.int32),
+                jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), messages),
+            )
 
         return sharding.map_batches(nothing, data, store)
 
@@ -70,7 +79,9 @@ class Objective:
             if visit.rows is None:
                 return visit.messages
             options: dict = {"mode": "drop", "wrap_negative_indices": False}
-            return jax.tree.map(lambda x, new: x.at[visit.rows].set(new, **options), old, visit.messages)
+            return jax.tree.map(
+                lambda x, new: x.at[visit.rows].set(new, **options), old, visit.messages
+            )
 
         def local(data: Dataset, pair: tuple, _: tuple) -> tuple:
             return sharding.map_batches(write, data, *pair), ()
@@ -78,7 +89,13 @@ class Objective:
         return sharding.spread(local, self.mesh, data)(data, (store, visits), ())[0]
 
     def evaluate(
-        self, data: Dataset, store: Store, params: Any, temperature: Array, key: Array | None, step: Array
+        self,
+        data: Dataset,
+        store: Store,
+        params: Any,
+        temperature: Array,
+        key: Array | None,
+        step: Array,
     ) -> tuple[Evaluation, Store]:
         """The value and gradient on this step's examples, and the visits to them."""
 
@@ -90,7 +107,9 @@ class Objective:
                 data, store, rows = self._choose(data, store, jax.random.fold_in(key, 0), step)
             if key is not None:
                 key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
-            (value, (status, messages)), gradient = jax.value_and_grad(self._total, has_aux=True)(params, criteria, data, store, key)
+            (value, (status, messages)), gradient = jax.value_and_grad(self._total, has_aux=True)(
+                params, criteria, data, store, key
+            )
             if self.mesh is not None:
                 value, gradient = lax.psum((value, gradient), sharding.AXIS)
                 status = lax.pmax(status, sharding.AXIS)
@@ -101,10 +120,16 @@ class Objective:
         visits, evaluation = sharding.spread(local, self.mesh, data)(data, store, common)
         return evaluation, visits
 
-    def _choose(self, data: Dataset, store: Store, key: Array, step: Array) -> tuple[Dataset, Store, Store]:
+    def _choose(
+        self, data: Dataset, store: Store, key: Array, step: Array
+    ) -> tuple[Dataset, Store, Store]:
         """This device's part of the minibatch, weighted to stand for the whole data set."""
         assert self.batch_size is not None
-        total, devices, batch_size = sum(self.sizes), sharding.num_devices(self.mesh), self.batch_size
+        total, devices, batch_size = (
+            sum(self.sizes),
+            sharding.num_devices(self.mesh),
+            self.batch_size,
+        )
         cursor = minibatch.cursor_at(step, total, batch_size)
         shares = enumerate(minibatch.shares(list(self.sizes), batch_size))
 
@@ -119,14 +144,23 @@ class Objective:
 
         def take(_: Bucket, batch: Batch, rows: Array) -> Batch:
             chosen = jax.tree.map(lambda x: x[rows], batch)
-            return replace(chosen, weights=jnp.where(rows >= 0, chosen.weights * (total / batch_size), 0))
+            return replace(
+                chosen, weights=jnp.where(rows >= 0, chosen.weights * (total / batch_size), 0)
+            )
 
         rows = sharding.map_batches(pick, data)
-        store = sharding.map_batches(lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows)
+        store = sharding.map_batches(
+            lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows
+        )
         return sharding.with_batches(data, sharding.map_batches(take, data, rows)), store, rows
 
     def _total(
-        self, params: Any, criteria: tuple[Criterion, ...], data: Dataset, store: Store, key: Array | None
+        self,
+        params: Any,
+        criteria: tuple[Criterion, ...],
+        data: Dataset,
+        store: Store,
+        key: Array | None,
     ) -> tuple[Array, tuple[Array, Store]]:
         total, statuses, messages = jnp.zeros((), float), [], []
         for bucket, criterion, stored in zip(data.buckets, criteria, store, strict=True):
@@ -135,25 +169,41 @@ class Objective:
                 counts, weights = batch.weights > 0, batch.weights.astype(total.dtype)
                 total += jnp.where(counts, weights * result.value.astype(total.dtype), 0).sum()
                 statuses.append(jnp.where(counts, result.status, 0).max())
-                statuses.append(flag(~jnp.all((weights >= 0) & (weights < jnp.inf)), Status.BAD_SETTING))
-            kept = (jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None for t in terms)
+                statuses.append(
+                    flag(~jnp.all((weights >= 0) & (weights < jnp.inf)), Status.BAD_SETTING)
+                )
+            kept = (
+                jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None
+                for t in terms
+            )
             messages.append(tuple(kept))
         return total, (worst(*statuses), tuple(messages))
 
 
 def _bucket_terms(
-    bucket: Bucket, model: Model, params: Any, key: Array | None, criterion: Criterion, stored: tuple
+    bucket: Bucket,
+    model: Model,
+    params: Any,
+    key: Array | None,
+    criterion: Criterion,
+    stored: tuple,
 ) -> list[Term]:
     padded = bucket.graph(0).shapes
 
     def prepare(example: Batch, messages: Any) -> tuple:
         assert example.labels is not None
         extras = criterion.extra_potentials(own := dict(example.shapes), example.labels)
-        return tuple(pad_potentials(own, padded, x) for x in extras), pad_labels(example.labels, padded), messages
+        return (
+            tuple(pad_potentials(own, padded, x) for x in extras),
+            pad_labels(example.labels, padded),
+            messages,
+        )
 
     def finish(graph: Graph, potentials: dict, prepared: tuple) -> Term:
         extras, labels, messages = prepared
-        messages = messages or cold_messages(graph, criterion, bucket.is_complete, jnp.result_type(float))
+        messages = messages or cold_messages(
+            graph, criterion, bucket.is_complete, jnp.result_type(float)
+        )
         return term(graph, potentials, extras, labels, criterion, messages, bucket.is_complete)
 
     return map_bucket(bucket, model, params, key, stored, prepare, finish)

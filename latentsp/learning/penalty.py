@@ -17,10 +17,14 @@ class Penalty:
 
     @jax.jit
     def is_valid(self) -> Array:
-        return jnp.array([jnp.all((c >= 0) & (c < jnp.inf)) for c in jax.tree.leaves(self.strengths)]).all()
+        return jnp.array(
+            [jnp.all((c >= 0) & (c < jnp.inf)) for c in jax.tree.leaves(self.strengths)]
+        ).all()
 
     def value(self, params: Any) -> Array:
-        terms = jax.tree.map(lambda c, w: (c * abs(w.astype(c.dtype)) ** self.norm).sum(), self.strengths, params)
+        terms = jax.tree.map(
+            lambda c, w: (c * abs(w.astype(c.dtype)) ** self.norm).sum(), self.strengths, params
+        )
         return sum(jax.tree.leaves(terms)) / self.norm
 
     def add_smooth_gradient(self, params: Any, gradient: Any) -> Any:
@@ -63,8 +67,13 @@ def check_penalty(params: Any, regularization: Any, norm: float) -> Penalty:
     try:
         strengths = jax.tree.broadcast(regularization, params)
     except ValueError as error:
-        raise ValueError(f"regularization must be a number, or a tree like the parameters: {error}") from None
-    penalty = Penalty(jax.tree.map(lambda c: jnp.asarray(c, float), strengths), int(norm) if norm == int(norm) else float(norm))
+        raise ValueError(
+            f"regularization must be a number, or a tree like the parameters: {error}"
+        ) from None
+    penalty = Penalty(
+        jax.tree.map(lambda c: jnp.asarray(c, float), strengths),
+        int(norm) if norm == int(norm) else float(norm),
+    )
     if is_concrete(valid := penalty.is_valid()) and not valid:
         raise ValueError(f"regularization must be finite and not negative; got {regularization}")
     return penalty

@@ -50,8 +50,12 @@ def predict(
         temperature, counting, solver: as for `infer`.
     """
     if joint or hidden is not None or (is_concrete(temperature) and temperature == 0):
-        return _predict(model, params, data, "joint", evidence, hidden, (1.0, counting, solver), mesh)
-    return _predict(model, params, data, "likeliest", evidence, None, (temperature, counting, solver), mesh)
+        return _predict(
+            model, params, data, "joint", evidence, hidden, (1.0, counting, solver), mesh
+        )
+    return _predict(
+        model, params, data, "likeliest", evidence, None, (temperature, counting, solver), mesh
+    )
 
 
 def predict_marginals(
@@ -66,7 +70,9 @@ def predict_marginals(
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
     """For each example, its variables' (N, K) marginals. The arguments are as for `predict`."""
-    return _predict(model, params, data, "marginals", evidence, None, (temperature, counting, solver), mesh)
+    return _predict(
+        model, params, data, "marginals", evidence, None, (temperature, counting, solver), mesh
+    )
 
 
 def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
@@ -82,7 +88,9 @@ def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tu
     if evidence is None and hidden is None:
         return None, None
     graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
-    examples = zip(batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True)
+    examples = zip(
+        batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True
+    )
     for row, (index, graph_id, own) in enumerate(examples):
         graph = replace(graphs[graph_id], num_states=graphs[graph_id].num_states[:own])
         if allowed is not None and evidence[index] is not None:
@@ -94,33 +102,56 @@ def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tu
 
 
 def _predict(
-    model: Model, params: Any, data: Dataset, task: str, evidence: Any, hidden: Any, options: tuple, mesh: Mesh | None
+    model: Model,
+    params: Any,
+    data: Dataset,
+    task: str,
+    evidence: Any,
+    hidden: Any,
+    options: tuple,
+    mesh: Mesh | None,
 ) -> list[np.ndarray]:
     if not isinstance(data, Dataset):
         raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
     for name, values in {"evidence": evidence, "hidden": hidden}.items():
         if values is not None and len(values) != len(data):
-            raise ValueError(f"{name} must have one entry for each of the {len(data)} examples; got {len(values)}")
+            raise ValueError(
+                f"{name} must have one entry for each of the {len(data)} examples; got {len(values)}"
+            )
     mesh = sharding.local_mesh(mesh)
-    masks = sharding.map_batches(lambda *pair: sharding.deal(_stack_masks(*pair, evidence, hidden), mesh), data)
+    masks = sharding.map_batches(
+        lambda *pair: sharding.deal(_stack_masks(*pair, evidence, hidden), mesh), data
+    )
     dealt, params = sharding.deal_dataset(data, mesh), sharding.replicate(params, mesh)
     answers: list = [None] * len(data)
     statuses = []
     for bucket, placed, own_masks in zip(data.buckets, dealt.buckets, masks, strict=True):
         settings = replace(engine.check_settings(bucket.graph(0), *options), first_order=True)
-        results = _predict_bucket(Dataset((placed,)), own_masks, params, settings, model, task, mesh)
+        results = _predict_bucket(
+            Dataset((placed,)), own_masks, params, settings, model, task, mesh
+        )
         for batch, result in zip(bucket.batches, results, strict=True):
             values, status = sharding.collect(result, len(batch), mesh)
             values = np.asarray(values) if is_concrete(values) else values
             statuses.append(status.max())
-            for index, row, size in zip(np.asarray(batch.ids), values, _own_size(bucket, batch), strict=True):
+            for index, row, size in zip(
+                np.asarray(batch.ids), values, _own_size(bucket, batch), strict=True
+            ):
                 answers[index] = row[:size]
     report(worst(*statuses), "predict")
     return answers
 
 
 @functools.partial(jax.jit, static_argnames=("model", "task", "mesh"))
-def _predict_bucket(data: Dataset, masks: tuple, params: Any, settings: Settings, model: Model, task: str, mesh: Mesh | None) -> list:
+def _predict_bucket(
+    data: Dataset,
+    masks: tuple,
+    params: Any,
+    settings: Settings,
+    model: Model,
+    task: str,
+    mesh: Mesh | None,
+) -> list:
     def local(data: Dataset, masks: tuple, common: tuple) -> tuple:
         params, settings = common
 
@@ -132,9 +163,13 @@ def _predict_bucket(data: Dataset, masks: tuple, params: Any, settings: Settings
             scores = build_scores(graph, potentials, allowed)
             solution = engine.solve(graph, scores, settings, Messages({}))
             beliefs = engine.unary_beliefs(graph, scores, settings, solution)
-            status = worst(input_status(graph, potentials, None, settings), engine.solution_status(solution))
+            status = worst(
+                input_status(graph, potentials, None, settings), engine.solution_status(solution)
+            )
             return beliefs if task == "marginals" else beliefs.argmax(1).astype(jnp.int32), status
 
-        return map_bucket(data.buckets[0], model, params, None, masks, lambda _, own: own, finish), ()
+        return map_bucket(
+            data.buckets[0], model, params, None, masks, lambda _, own: own, finish
+        ), ()
 
     return sharding.spread(local, mesh, data)(data, masks, (params, settings))[0]

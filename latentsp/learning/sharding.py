@@ -23,7 +23,9 @@ def local_mesh(mesh: Mesh | None) -> Mesh | None:
     if mesh is None:
         return None
     if AXIS not in getattr(mesh, "axis_names", ()):
-        raise ValueError(f'mesh must be a jax.sharding.Mesh with an axis called "{AXIS}"; got {mesh}')
+        raise ValueError(
+            f'mesh must be a jax.sharding.Mesh with an axis called "{AXIS}"; got {mesh}'
+        )
     if mesh.is_multi_process and len(mesh.local_devices) == 1:
         return None
     return Mesh(mesh.local_mesh.devices, mesh.axis_names)
@@ -35,7 +37,9 @@ def num_devices(mesh: Mesh | None) -> int:
 
 def _place(tree: Any, mesh: Mesh, spec: P) -> Any:
     sharding = NamedSharding(mesh, spec)
-    return (jax.device_put if is_concrete(tree) else jax.lax.with_sharding_constraint)(tree, sharding)
+    return (jax.device_put if is_concrete(tree) else jax.lax.with_sharding_constraint)(
+        tree, sharding
+    )
 
 
 def replicate(tree: Any, mesh: Mesh | None) -> Any:
@@ -55,7 +59,9 @@ def deal(tree: Any, mesh: Mesh | None) -> Any:
     """Shard the leading axis, filling up with copies of the last example."""
     if mesh is None:
         return jax.device_put(tree)
-    dealt = jax.tree.map(lambda x: x[np.minimum(_turns(len(x), num_devices(mesh)), len(x) - 1)], tree)
+    dealt = jax.tree.map(
+        lambda x: x[np.minimum(_turns(len(x), num_devices(mesh)), len(x) - 1)], tree
+    )
     return shard(dealt, mesh)
 
 
@@ -75,9 +81,16 @@ def map_batches(function: Callable[..., Any], data: Dataset, *trees: Any) -> tup
     )
 
 
-def with_batches(data: Dataset, batches: tuple[tuple, ...], graphs: Callable = lambda g: g) -> Dataset:
+def with_batches(
+    data: Dataset, batches: tuple[tuple, ...], graphs: Callable = lambda g: g
+) -> Dataset:
     pairs = zip(data.buckets, batches, strict=True)
-    return Dataset(tuple(replace(bucket, graphs=graphs(bucket.graphs), sizes=graphs(bucket.sizes), batches=own) for bucket, own in pairs))
+    return Dataset(
+        tuple(
+            replace(bucket, graphs=graphs(bucket.graphs), sizes=graphs(bucket.sizes), batches=own)
+            for bucket, own in pairs
+        )
+    )
 
 
 def deal_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
@@ -86,7 +99,11 @@ def deal_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
     def one(_: Any, batch: Batch) -> Batch:
         dealt = deal(batch, mesh)
         is_real = _turns(len(batch), num_devices(mesh)) < len(batch)
-        return dealt if is_real.all() else replace(dealt, weights=dealt.weights * is_real.astype(dealt.weights.dtype))
+        return (
+            dealt
+            if is_real.all()
+            else replace(dealt, weights=dealt.weights * is_real.astype(dealt.weights.dtype))
+        )
 
     return with_batches(data, map_batches(one, data), lambda graphs: replicate(graphs, mesh))
 
@@ -96,7 +113,13 @@ def spread(function: Callable, mesh: Mesh | None, data: Dataset) -> Callable:
     if mesh is None:
         return function
     layout = with_batches(data, map_batches(lambda *_: P(AXIS), data), lambda _: P())
-    return jax.shard_map(function, mesh=mesh, in_specs=(layout, P(AXIS), P()), out_specs=(P(AXIS), P()), check_vma=False)
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=(layout, P(AXIS), P()),
+        out_specs=(P(AXIS), P()),
+        check_vma=False,
+    )
 
 
 @functools.cache
@@ -110,5 +133,7 @@ def sum_over_processes(tree: Any, mesh: Mesh) -> Any:
     line = Mesh(np.array([first[process] for process in sorted(first)]), (AXIS,))
     flat, unravel = ravel_pytree(tree)
     row = jax.device_put(flat[None], first[jax.process_index()])
-    rows = jax.make_array_from_single_device_arrays((len(first), flat.size), NamedSharding(line, P(AXIS)), [row])
+    rows = jax.make_array_from_single_device_arrays(
+        (len(first), flat.size), NamedSharding(line, P(AXIS)), [row]
+    )
     return unravel(jnp.asarray(np.asarray(_summation(line)(rows).addressable_data(0))))

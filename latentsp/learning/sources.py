@@ -21,7 +21,9 @@ Result = tuple[Evaluation, Store, Store]
 
 
 @jax.jit
-def _evaluate_kept(objective: Objective, data: Dataset, store: Store, visits: Store, *point: Any) -> Result:
+def _evaluate_kept(
+    objective: Objective, data: Dataset, store: Store, visits: Store, *point: Any
+) -> Result:
     store = objective.remember(data, store, visits)
     evaluation, visits = objective.evaluate(data, store, *point)
     return evaluation, store, visits
@@ -48,7 +50,11 @@ def validation_loss(run: Run, data: Dataset) -> Callable[[Any], float]:
 
     def mean_loss(params: Any) -> float:
         sums = _value(*prepared, params, run.stepper.temperature), jnp.asarray(len(data), float)
-        total, count = sharding.sum_over_processes(sums, mesh) if mesh is not None and mesh.is_multi_process else sums
+        total, count = (
+            sharding.sum_over_processes(sums, mesh)
+            if mesh is not None and mesh.is_multi_process
+            else sums
+        )
         return float(total / count)
 
     return mean_loss
@@ -91,7 +97,9 @@ def host_evaluator(run: Run, data: Any) -> Callable[[Request, Progress], Result 
             f"got {type(data).__name__}"
         )
     if not isinstance(data, Dataset) and run.trainer.batch_size is not None:
-        raise ValueError("batch_size needs a data set in memory; to stream minibatches, pass an iterator of them")
+        raise ValueError(
+            "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
+        )
     sizes = _plan_chunks(run, data) if isinstance(data, Chunked) else []
 
     def local(request: Request, progress: Progress) -> Result | None:

@@ -25,8 +25,14 @@ class SparseRows:
 
     def __matmul__(self, weights: Array) -> Array:
         if len(weights) != self.num_columns:
-            raise ValueError(f"sparse features have {self.num_columns} columns, but the weights have {len(weights)} rows")
-        rows = jnp.asarray(weights).at[self.columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            raise ValueError(
+                f"sparse features have {self.num_columns} columns, but the weights have {len(weights)} rows"
+            )
+        rows = (
+            jnp.asarray(weights)
+            .at[self.columns]
+            .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
         products = rows * jnp.expand_dims(self.values, tuple(range(2, rows.ndim)))
         return summed(products)[:, 0]
 

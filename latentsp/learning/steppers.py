@@ -40,7 +40,9 @@ class Stepper(Protocol):
     def new_memory(self, params: Any) -> Any: ...
     def begin(self, params: Any, memory: Any) -> Any: ...
     def ask(self, search: Any, value_fn: Callable | None) -> Request: ...
-    def tell(self, search: Any, request: Request, evaluation: Evaluation) -> tuple[Any, Verdict]: ...
+    def tell(
+        self, search: Any, request: Request, evaluation: Evaluation
+    ) -> tuple[Any, Verdict]: ...
 
 
 def full(shape: Any, value: float, dtype: Any = float) -> Any:
@@ -73,10 +75,18 @@ class OptaxStepper:
     optimizer: optax.GradientTransformation = static()
 
     def new_memory(self, params: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(params))
+        return jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(params)
+        )
 
     def begin(self, params: Any, memory: Any) -> OptaxSearch:
-        return OptaxSearch(params, memory, jnp.zeros((), float), jax.tree.map(jnp.zeros_like, params), jnp.array(False))
+        return OptaxSearch(
+            params,
+            memory,
+            jnp.zeros((), float),
+            jax.tree.map(jnp.zeros_like, params),
+            jnp.array(False),
+        )
 
     def ask(self, search: OptaxSearch, value_fn: Callable | None) -> Request:
         def advance() -> tuple[Any, Any]:
@@ -84,20 +94,38 @@ class OptaxStepper:
             if value_fn is not None:  # for optimizers that search along a line
                 extras["value_fn"] = lambda w: value_fn(w) + self.penalty.value(w)
             optimizer = optax.with_extra_args_support(self.optimizer)
-            updates, memory = optimizer.update(search.gradient, search.memory, search.params, **extras)
-            moved = self.penalty.project(search.params, search.gradient, optax.apply_updates(search.params, updates))
-            return moved, jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, search.memory)
+            updates, memory = optimizer.update(
+                search.gradient, search.memory, search.params, **extras
+            )
+            moved = self.penalty.project(
+                search.params, search.gradient, optax.apply_updates(search.params, updates)
+            )
+            return moved, jax.tree.map(
+                lambda new, old: jnp.asarray(new, old.dtype), memory, search.memory
+            )
 
-        params, memory = jax.lax.cond(search.has_begun, advance, lambda: (search.params, search.memory))
+        params, memory = jax.lax.cond(
+            search.has_begun, advance, lambda: (search.params, search.memory)
+        )
         return Request(params, self.temperature, search.has_begun, memory)
 
-    def tell(self, search: OptaxSearch, request: Request, evaluation: Evaluation) -> tuple[OptaxSearch, Verdict]:
+    def tell(
+        self, search: OptaxSearch, request: Request, evaluation: Evaluation
+    ) -> tuple[OptaxSearch, Verdict]:
         params, penalty = request.params, self.penalty
         value = evaluation.value + penalty.value(params)
-        gradient = penalty.steepest(params, penalty.add_smooth_gradient(params, evaluation.gradient))
-        problem = failure(value, optax.tree.norm(gradient, 1).astype(value.dtype), evaluation.status)
+        gradient = penalty.steepest(
+            params, penalty.add_smooth_gradient(params, evaluation.gradient)
+        )
+        problem = failure(
+            value, optax.tree.norm(gradient, 1).astype(value.dtype), evaluation.status
+        )
         failed = problem != Status.OK
         # Scores that were sound at the start and are no longer have diverged.
-        problem = jnp.where(failed & search.has_begun & (problem == Status.BAD_SCORES), Status.NOT_FINITE, problem)
-        new = select(failed, search, OptaxSearch(params, request.scratch, value, gradient, jnp.array(True)))
+        problem = jnp.where(
+            failed & search.has_begun & (problem == Status.BAD_SCORES), Status.NOT_FINITE, problem
+        )
+        new = select(
+            failed, search, OptaxSearch(params, request.scratch, value, gradient, jnp.array(True))
+        )
         return new, Verdict(True, ~(failed & search.has_begun), value, failed, worst(problem))

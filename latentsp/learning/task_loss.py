@@ -31,7 +31,9 @@ class TaskLoss:
         if self.costs is None:
             return {UNARY: (~allowed).astype(float)}
         if self.costs.shape != (states, states):
-            raise ValueError(f"a cost matrix must have shape {(states, states)}; got {self.costs.shape}")
+            raise ValueError(
+                f"a cost matrix must have shape {(states, states)}; got {self.costs.shape}"
+            )
         # A set of labels costs what its kindest member does, and an unknown label costs nothing.
         costs = jnp.where(allowed[:, :, None], self.costs[None], jnp.inf).min(1)
         return {UNARY: jnp.where(allowed.all(1, keepdims=True), 0, costs)}
@@ -41,7 +43,9 @@ def check_task_loss(option: TaskLossOption, name: str) -> TaskLoss | None:
     if option is None:
         return None
     if isinstance(option, str) and option != "hamming":
-        raise ValueError(f'{name} must be None, "hamming", a cost matrix or a function; got {option!r}')
+        raise ValueError(
+            f'{name} must be None, "hamming", a cost matrix or a function; got {option!r}'
+        )
     if isinstance(option, str) or callable(option):
         return TaskLoss(None, option)
     return TaskLoss(jnp.asarray(option, float), "costs")
@@ -53,7 +57,9 @@ def add_potentials(shapes: Mapping[str, Axes], potentials: Potentials, extra: Po
     dtype = dtype_of(potentials)
     for name, addend in jax.tree.map(lambda x: x.astype(dtype), dict(extra)).items():
         shape = shapes[name]
-        total[name] = as_table(shape, total[name]) + as_table(shape, addend) if name in total else addend
+        total[name] = (
+            as_table(shape, total[name]) + as_table(shape, addend) if name in total else addend
+        )
         if name in potentials and total[name].ndim == len(shape):
             total[name] = jnp.broadcast_to(total[name], shape)
     return total

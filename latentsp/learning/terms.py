@@ -36,7 +36,9 @@ class Criterion:
 
     def extra_potentials(self, shapes: Mapping[str, Axes], labels: Array) -> tuple[dict, dict]:
         """ℓ and ℓᶜ."""
-        free, clamped = (x.potentials(shapes, labels) if x else {} for x in (self.task_loss, self.clamped_loss))
+        free, clamped = (
+            x.potentials(shapes, labels) if x else {} for x in (self.task_loss, self.clamped_loss)
+        )
         return free, clamped
 
     def at_temperature(self, temperature: Array) -> "Criterion":
@@ -80,8 +82,12 @@ def check_criterion(
     return Criterion(free, clamped, *losses, hidden)
 
 
-def cold_messages(graph: Graph, criterion: Criterion, is_complete: bool, dtype: Any) -> tuple[Messages, Messages]:
-    free, clamped = (engine.cold_messages(graph, s.counting, dtype) for s in (criterion.free, criterion.clamped))
+def cold_messages(
+    graph: Graph, criterion: Criterion, is_complete: bool, dtype: Any
+) -> tuple[Messages, Messages]:
+    free, clamped = (
+        engine.cold_messages(graph, s.counting, dtype) for s in (criterion.free, criterion.clamped)
+    )
     if criterion.is_marginal:  # its sweeps are part of the function that is differentiated
         return Messages({}), Messages({})
     return free, Messages({}) if is_complete else clamped
@@ -149,12 +155,16 @@ def term(
         status = worst(status, flag(~(hot >= criterion.free.temperature), Status.BAD_SETTING))
         hidden = _unlabelled(graph, labels) & (graph.num_states > 1)
         settings = replace(criterion.free, temperature=hot)
-        value, solution, _ = sharpen(graph, free_scores, settings, criterion.free.temperature, hidden, messages[0])
+        value, solution, _ = sharpen(
+            graph, free_scores, settings, criterion.free.temperature, hidden, messages[0]
+        )
         free = _Half(value, solution.messages, engine.solution_status(solution))
         clamped_problem = clamped_scores, replace(criterion.clamped, temperature=hot), messages[1]
 
     if is_complete:
-        value = labelling_score(graph, clamped_scores, labels if labels.ndim == 1 else labels.argmax(1))
+        value = labelling_score(
+            graph, clamped_scores, labels if labels.ndim == 1 else labels.argmax(1)
+        )
         clamped = _Half(value, Messages({}), flag(value == -jnp.inf, Status.INFEASIBLE))
     elif (
         free is None
@@ -169,8 +179,16 @@ def term(
     free = free or _run(graph, *free_problem)
 
     value = jnp.where(clamped.value == -jnp.inf, jnp.inf, free.value - clamped.value)
-    if not any(extras) and jax.tree.structure(criterion.free) == jax.tree.structure(criterion.clamped):
-        same_numbers = [jnp.all(c == criterion.clamped.counting.arrays[k]) for k, c in criterion.free.counting.arrays.items()]
+    if not any(extras) and jax.tree.structure(criterion.free.counting) == jax.tree.structure(
+        criterion.clamped.counting
+    ):
+        same_numbers = jax.tree.leaves(
+            jax.tree.map(jnp.array_equal, criterion.free.counting, criterion.clamped.counting)
+        )
         # With no label the two problems are one, even if they were swept a different number of times.
-        value = jnp.where(jnp.array([_unlabelled(graph, labels).all(), *same_numbers]).all(), 0, value)
-    return Term(value, (free.messages, clamped.messages), worst(status, free.status, clamped.status))
+        value = jnp.where(
+            jnp.array([_unlabelled(graph, labels).all(), *same_numbers]).all(), 0, value
+        )
+    return Term(
+        value, (free.messages, clamped.messages), worst(status, free.status, clamped.status)
+    )

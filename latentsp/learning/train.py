@@ -117,7 +117,11 @@ def train(
         check_every: steps between checks.
         progress: show a progress bar; needs the extra "progress".
     """
-    for name, value, least in ("max_steps", max_steps, 0), ("patience", patience, 1), ("check_every", check_every, 1):
+    for name, value, least in (
+        ("max_steps", max_steps, 0),
+        ("patience", patience, 1),
+        ("check_every", check_every, 1),
+    ):
         if not isinstance(value, int | np.integer) or value < least:
             raise ValueError(f"{name} must be a fixed integer of at least {least}; got {value!r}")
     trainer = Trainer(
@@ -142,10 +146,24 @@ def train(
     run = Run(trainer, params, data, state, key)
     evaluate = host_evaluator(run, data)
     if is_concrete(run.progress, run.stepper, run.objective, run.data, run.key):
-        stopping = None if validation is None else EarlyStopping(validation_loss(run, validation), patience)
-        fit = _supervise(run, evaluate, max_steps, stopping, callback, check_every, ProgressBar(max_steps, progress))
+        stopping = (
+            None
+            if validation is None
+            else EarlyStopping(validation_loss(run, validation), patience)
+        )
+        fit = _supervise(
+            run,
+            evaluate,
+            max_steps,
+            stopping,
+            callback,
+            check_every,
+            ProgressBar(max_steps, progress),
+        )
     elif evaluate or validation is not None or callback or progress:
-        raise ValueError("streams, several processes, validation, callbacks and progress need the host: call train outside jit and vmap")
+        raise ValueError(
+            "streams, several processes, validation, callbacks and progress need the host: call train outside jit and vmap"
+        )
     else:
         fit = _fit(run, *run.compiled(run.progress, run.start.step + max_steps, max_steps + 1))
     report(fit.status, "train")
@@ -161,7 +179,9 @@ def _fit(run: Run, progress: Progress, values: Any, validation: list[float] | No
     state, status = run.state(progress), run.status(progress)
     steps = state.step - run.start.step
     objective = _extend(values, steps, progress.value, status)
-    return Fit(progress.search.params, state, steps, status, objective, jnp.array(validation or [], float))
+    return Fit(
+        progress.search.params, state, steps, status, objective, jnp.array(validation or [], float)
+    )
 
 
 def _supervise(
@@ -211,5 +231,14 @@ def _supervise(
             callback(_fit(run, progress._replace(status=jnp.int32(status)), values, history))
     finally:
         bar.close()
-    fit = _fit(run, progress if status is None else progress._replace(status=jnp.int32(status)), values, history)
-    return fit if stopping is None or stopping.best_params is None else replace(fit, params=stopping.best_params)
+    fit = _fit(
+        run,
+        progress if status is None else progress._replace(status=jnp.int32(status)),
+        values,
+        history,
+    )
+    return (
+        fit
+        if stopping is None or stopping.best_params is None
+        else replace(fit, params=stopping.best_params)
+    )

@@ -90,24 +90,34 @@ class Trainer:
     def init(self, params: ArrayTree, data: Dataset, key: Array | None = None) -> TrainState:
         """The state before the first step."""
         params = check_params(params)
-        return first_state(stepper_for(self, params), params, objective_for(self, data).cold_store(data), key)
+        return first_state(
+            stepper_for(self, params), params, objective_for(self, data).cold_store(data), key
+        )
 
-    def update(self, params: ArrayTree, state: TrainState, data: Dataset) -> tuple[ArrayTree, TrainState, StepInfo]:
+    def update(
+        self, params: ArrayTree, state: TrainState, data: Dataset
+    ) -> tuple[ArrayTree, TrainState, StepInfo]:
         """One step of Program 2."""
         if self.mesh is not None and self.mesh.is_multi_process:
-            raise ValueError("a mesh of several processes needs train, which sums over them on the host")
+            raise ValueError(
+                "a mesh of several processes needs train, which sums over them on the host"
+            )
         run = Run(self, params, data, state)
         progress, _ = run.compiled(run.progress, state.step + 1, 2)
         status = run.status(progress)
         status = jnp.where(status == Status.NOT_CONVERGED, 0, status)
         report(status, "update")
-        info = StepInfo(poison(status, progress.value), progress.is_finished & (status == Status.OK), status)
+        info = StepInfo(
+            poison(status, progress.value), progress.is_finished & (status == Status.OK), status
+        )
         return progress.search.params, run.state(progress), info
 
 
 def check_params(params: ArrayTree) -> Any:
     def check(path: tuple, leaf: Any) -> Array:
-        if not isinstance(leaf, float | np.ndarray | np.floating | Array) or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+        if not isinstance(leaf, float | np.ndarray | np.floating | Array) or not jnp.issubdtype(
+            jnp.result_type(leaf), jnp.floating
+        ):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is not an array of floats; keep what is not "
                 "trained out of params, and let the model close over it"
@@ -134,16 +144,24 @@ def _criterion(trainer: Trainer, graph: Any, keep_messages: bool) -> Criterion:
     is_marginal = trainer.criterion == "marginals"
     options = trainer.clamped_counting, trainer.clamped_loss, trainer.hidden_temperature
     if is_marginal and any(option is not None for option in (trainer.task_loss, *options)):
-        raise ValueError('criterion="marginals" has no task loss, clamped problem or hidden temperature')
+        raise ValueError(
+            'criterion="marginals" has no task loss, clamped problem or hidden temperature'
+        )
     solver = trainer.solver or (TRUNCATED if is_marginal else TRAINING_SOLVER)
-    checked = check_criterion(graph, trainer.temperature, trainer.counting, trainer.task_loss, solver, *options)
+    checked = check_criterion(
+        graph, trainer.temperature, trainer.counting, trainer.task_loss, solver, *options
+    )
     if is_marginal:
         return replace(checked, is_marginal=True)
     free, clamped = (replace(half, first_order=True) for half in (checked.free, checked.clamped))
     if trainer.sweeps_per_step is not None and keep_messages:
         if is_concrete(trainer.sweeps_per_step) and not trainer.sweeps_per_step >= 1:
-            raise ValueError(f"sweeps_per_step must be at least 1, or None; got {trainer.sweeps_per_step}")
-        free = replace(free, solver=check_solver(replace(solver, max_sweeps=trainer.sweeps_per_step)))
+            raise ValueError(
+                f"sweeps_per_step must be at least 1, or None; got {trainer.sweeps_per_step}"
+            )
+        free = replace(
+            free, solver=check_solver(replace(solver, max_sweeps=trainer.sweeps_per_step))
+        )
     return replace(checked, free=free, clamped=clamped)
 
 
@@ -153,12 +171,23 @@ def objective_for(trainer: Trainer, data: Dataset) -> Objective:
     if data.buckets[0].batches[0].labels is None:
         raise ValueError("the data set has no labels to train on")
     batch_size = trainer.batch_size
-    if batch_size is not None and not (isinstance(batch_size, int | np.integer) and batch_size >= 1):
+    if batch_size is not None and not (
+        isinstance(batch_size, int | np.integer) and batch_size >= 1
+    ):
         raise ValueError(f"batch_size must be a positive integer; got {batch_size!r}")
-    criteria = tuple(_criterion(trainer, bucket.graph(0), trainer.keep_messages) for bucket in data.buckets)
+    criteria = tuple(
+        _criterion(trainer, bucket.graph(0), trainer.keep_messages) for bucket in data.buckets
+    )
     sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
     batch_size = int(batch_size) if batch_size and batch_size < len(data) else None
-    return Objective(criteria, trainer.model, sizes, batch_size, trainer.keep_messages, sharding.local_mesh(trainer.mesh))
+    return Objective(
+        criteria,
+        trainer.model,
+        sizes,
+        batch_size,
+        trainer.keep_messages,
+        sharding.local_mesh(trainer.mesh),
+    )
 
 
 def first_state(stepper: Any, params: Any, store: Store, key: Array | None) -> TrainState:
@@ -173,13 +202,22 @@ def _refill(template: Any, leaves: tuple[Array, ...]) -> Any:
     expected, structure = jax.tree.flatten(template)
     if [x.shape for x in expected] != [jnp.shape(x) for x in leaves]:
         return None
-    return structure.unflatten(jnp.asarray(new, old.dtype) for new, old in zip(leaves, expected, strict=True))
+    return structure.unflatten(
+        jnp.asarray(new, old.dtype) for new, old in zip(leaves, expected, strict=True)
+    )
 
 
 class Run:
     """A trainer bound to its data and starting point, and placed on the devices."""
 
-    def __init__(self, trainer: Trainer, params: ArrayTree, data: Any, state: TrainState | None, key: Array | None = None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        params: ArrayTree,
+        data: Any,
+        state: TrainState | None,
+        key: Array | None = None,
+    ) -> None:
         params = not_differentiable(check_params(params))
         self.trainer, self.mesh = trainer, sharding.local_mesh(trainer.mesh)
         self.stepper = stepper_for(trainer, params, isinstance(data, Iterator))
@@ -192,25 +230,40 @@ class Run:
 
         memory = _refill(jax.eval_shape(self.stepper.new_memory, params), self.start.optimizer)
         if memory is None:
-            raise ValueError("the state comes from another optimizer, or from parameters of other shapes")
+            raise ValueError(
+                "the state comes from another optimizer, or from parameters of other shapes"
+            )
         if (warm := _refill(store, self.start.messages)) is None:
-            warnings.warn("the state's messages are for other examples, so messages start afresh", stacklevel=3)
+            warnings.warn(
+                "the state's messages are for other examples, so messages start afresh",
+                stacklevel=3,
+            )
         store = sharding.deal(store if warm is None else warm, self.mesh)
         self.data = not_differentiable(sharding.deal_dataset(self.unsharded, self.mesh))
         self.stepper = not_differentiable(self.stepper)
         visits = self.objective.no_visits(self.data, store) if self.objective else ()
         self.key = jax.random.wrap_key_data(jnp.asarray(self.start.key), impl="threefry2x32")
-        progress = descent.begin(self.stepper.begin(params, memory), (), (), jnp.asarray(self.start.step))
-        self.progress = sharding.replicate(progress, self.mesh)._replace(store=store, visits=sharding.shard(visits, self.mesh))
+        progress = descent.begin(
+            self.stepper.begin(params, memory), (), (), jnp.asarray(self.start.step)
+        )
+        self.progress = sharding.replicate(progress, self.mesh)._replace(
+            store=store, visits=sharding.shard(visits, self.mesh)
+        )
 
     def compiled(self, progress: Progress, last_step: Any, capacity: int) -> tuple[Progress, Array]:
         last_step = jnp.asarray(last_step, jnp.int32)
-        return descent.run(self.stepper, self.objective, self.data, self.key, progress, last_step, capacity)
+        return descent.run(
+            self.stepper, self.objective, self.data, self.key, progress, last_step, capacity
+        )
 
     def status(self, progress: Progress) -> Array:
         return worst(progress.status, flag(~self.stepper.penalty.is_valid(), Status.BAD_SETTING))
 
     def state(self, progress: Progress) -> TrainState:
-        store = sharding.map_batches(lambda _, batch, x: sharding.collect(x, len(batch), self.mesh), self.unsharded, progress.store)
+        store = sharding.map_batches(
+            lambda _, batch, x: sharding.collect(x, len(batch), self.mesh),
+            self.unsharded,
+            progress.store,
+        )
         leaves = (tuple(jax.tree.leaves(tree)) for tree in (progress.search.memory, store))
         return TrainState(jnp.maximum(progress.step, self.start.step), self.start.key, *leaves)

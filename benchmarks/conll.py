@@ -1,0 +1,113 @@
+"""CoNLL-2000 chunking with sparse features.
+
+Both taggers get the same dicts: words and tags in a window of five, their pairs, and tag triples.
+`regularization=2`. latentsp has a weight for every feature and label; CRFsuite, as usual, only for
+the pairs seen in training. latentsp stops at `tolerance=1e-2`, chosen on the last 1,000 training
+sentences. With tags unknown, CRFsuite trains on the unbroken tagged runs. Memory is the peak of the
+whole process, dicts included.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.crfsuite import Crfsuite
+from benchmarks.harness import Context, in_new_process, peak_memory, table, timed
+from latentsp.estimators import ChainCRF
+
+SINGLES = [(i,) for i in range(-2, 3)]
+WINDOWS = {
+    0: [*SINGLES, (-1, 0), (0, 1)],
+    1: [*SINGLES, *((i, i + 1) for i in range(-2, 2)), *((i, i + 1, i + 2) for i in range(-2, 1))],
+}
+TEMPLATES = {
+    f"{'wt'[column]}{offsets}": (column, offsets)
+    for column, windows in WINDOWS.items()
+    for offsets in windows
+}
+
+
+def read(path: Path) -> tuple[list[list[dict]], list[list[str]]]:
+    sentences = [
+        [line.split() for line in block.splitlines()]
+        for block in path.read_text().strip().split("\n\n")
+    ]
+
+    def features(tokens: list[list[str]], i: int) -> dict:
+        return {
+            name: "|".join(tokens[i + o][column] for o in offsets)
+            for name, (column, offsets) in TEMPLATES.items()
+            if i + offsets[0] >= 0 and i + offsets[-1] < len(tokens)
+        } | {"first": "yes" if i == 0 else "no"}
+
+    return [[features(s, i) for i in range(len(s))] for s in sentences], [
+        [token[2] for token in s] for s in sentences
+    ]
+
+
+def chunks(sentences: list[list[str]]) -> set[tuple]:
+    found = set()
+    for number, tags in enumerate(sentences):
+        start, kind = 0, ""
+        for i, tag in enumerate([*tags, "O"]):
+            if not (tag.startswith("I-") and tag[2:] == kind):
+                found |= {(number, start, i, kind)} if kind else set()
+                start, kind = i, tag[2:]
+    return found
+
+
+def f1(predicted: list[list[str]], truth: list[list[str]]) -> float:
+    guesses, answers = chunks(predicted), chunks(truth)
+    return 200 * len(guesses & answers) / (len(guesses) + len(answers))
+
+
+def measure(folder: Path, is_peer: bool, unknown: float) -> list[str]:
+    (x, y), (x_test, y_test) = read(folder / "train.txt"), read(folder / "test.txt")
+    rng = np.random.default_rng(0)
+    y = [[None if rng.random() < unknown else tag for tag in tags] for tags in y]
+    if is_peer:
+        pairs = (zip(*sentence, strict=True) for sentence in zip(x, y, strict=True))
+        runs = [
+            list(run)
+            for own in pairs
+            for known, run in groupby(own, lambda p: p[1] is not None)
+            if known
+        ]
+        tagger, seconds = timed(
+            Crfsuite, [[p[0] for p in r] for r in runs], [[p[1] for p in r] for r in runs], False
+        )
+    else:
+        tagger, seconds = timed(ChainCRF(regularization=2.0, tolerance=1e-2).fit, x, y)
+    predicted, cold = timed(tagger.predict, x_test)
+    speeds = (f"{sum(map(len, x_test)) / t:,.0f}" for t in (cold, timed(tagger.predict, x_test)[1]))
+    name = "CRFsuite" if is_peer else f"latentsp ({tagger.n_features_in_:,} features)"
+    return [
+        name,
+        f"{unknown:.0%}",
+        f"{f1(predicted, y_test):.2f}",
+        f"{seconds:.0f}",
+        f"{peak_memory() / 1e9:.1f}",
+        *speeds,
+    ]
+
+
+def run(context: Context) -> Iterator[str]:
+    rows = [
+        in_new_process(measure, context.data / "conll2000", peer, share)
+        for share in (0, 0.7)
+        for peer in (False, True)
+    ]
+    yield table(
+        [
+            "",
+            "tags unknown",
+            "chunk F1",
+            "training (s)",
+            "memory (GB)",
+            "tokens/s, first call",
+            "tokens/s, second",
+        ],
+        rows,
+    )

@@ -1,0 +1,84 @@
+"""Words from street-view characters, in the style of Word50.
+
+**The data is not the paper's**, so the figures are not comparable with its best rows (20.4% of words
+for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50 five-letter words is
+spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 4,000 words to
+train and 1,000 to test, with no glyph in both. One hidden layer of 128, 600 minibatches of 50 words
+for each stage, two sweeps a step. Cells give words / letters correct.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import ndimage
+
+import latentsp as lsp
+from benchmarks.harness import Context, accuracy, table
+from benchmarks.networks import init_mlp
+from benchmarks.sequences import model, read_words, two_rates, with_tables, words
+
+VOCABULARY = """about after again black board brain chair child clean dream drink earth field first
+fruit glass green heart horse house judge knife large lemon light money month night ocean paper plant
+queen quick river round sheep small sound stone sugar table thing tiger under voice water wheel world
+young zebra"""
+STEPS = 600
+
+
+def perturbed(glyph: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    angle, scale, centre = rng.uniform(-0.2, 0.2), rng.uniform(0.9, 1.1), np.full(2, 9.5)
+    matrix = scale * np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    image = ndimage.affine_transform(
+        glyph, matrix, centre - matrix @ centre + rng.uniform(-1, 1, 2), order=1, mode="nearest"
+    )
+    clutter = ndimage.gaussian_filter(rng.normal(size=glyph.shape), 1.5)
+    image = (image - image.mean()) / (image.std() + 1e-6) + 0.4 * clutter / clutter.std()
+    return image.ravel().astype(np.float32) / 2
+
+
+def make_words(context: Context) -> list[tuple[list, list]]:
+    """Images and labels, to train and to test."""
+    chars, rng = context.load("chars74k/chars74k_20x20.npz"), np.random.default_rng(0)
+    letter = np.where(chars["labels"] >= 10, (chars["labels"].astype(int) - 10) % 26, -1)
+    spellings = np.array([[ord(c) - ord("a") for c in word] for word in VOCABULARY.split()])
+    is_test, splits = rng.random(len(letter)) < 0.25, []
+    for part, count in (~is_test, 4000), (is_test, 1000):
+        pools = [chars["images"][part & (letter == k)].astype(float) for k in range(26)]
+        y = list(spellings[rng.integers(len(spellings), size=count)])
+        splits.append(
+            ([np.stack([perturbed(rng.choice(pools[k]), rng) for k in word]) for word in y], y)
+        )
+    return splits
+
+
+def run(context: Context) -> Iterator[str]:
+    (x, y), (x_test, y_test) = make_words(context)
+
+    def fit(network: list, order: int, options: dict) -> dict:
+        return lsp.train(
+            model,
+            with_tables(network, order),
+            words(x, y, order),
+            batch_size=50,
+            sweeps_per_step=2,
+            **options,
+        ).params
+
+    def cell(params: dict, order: int) -> str:
+        guesses = read_words(params, x_test, order)
+        return (
+            f"{np.mean(np.all(np.equal(guesses, y_test), 1)):.1%} / {accuracy(guesses, y_test):.1%}"
+        )
+
+    fresh, joint, frozen = init_mlp([400, 128, 26]), two_rates(STEPS, 3e-3), two_rates(STEPS, 0.0)
+    unary = fit(fresh, 0, joint)
+    methods = {
+        "pairwise on frozen unaries": (unary["network"], frozen),
+        "joint": (fresh, joint),
+        "pre-trained, then joint": (unary["network"], joint),
+    }
+    rows = [["unary only", *[cell(unary, 0)] * 2]]
+    rows += [
+        [name, *(cell(fit(start, order, options), order) for order in (1, 2))]
+        for name, (start, options) in methods.items()
+    ]
+    yield table(["", "first order", "second order"], rows)

@@ -1,0 +1,167 @@
+import joblib
+import numpy as np
+import pytest
+from helpers import noisy_examples
+from matplotlib.figure import Figure
+from oracles import approx
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.utils import estimator_checks
+
+import latentsp as lsp
+from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, HiddenCRF, MultiLabelCRF
+
+pytestmark = pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+NAMES = np.array(["a", "b", "c", None])
+SENTENCES = [
+    [{"word": "the", "title": False}, {"word": "cat", "length": 0.3}],
+    [{"word": "a"}, {"word": "dog", "near": {"left": "a"}}, ["word:runs"]],
+    [],
+]
+TAGS = [["DET", "NOUN"], ["DET", {"NOUN", ("VERB", 3)}, ("VERB", 3)], []]
+
+
+def sequences(count=12, length=6):
+    inputs, labels = noisy_examples([length] * count)
+    return inputs, [NAMES[y].tolist() for y in labels]
+
+
+def problem(kind):
+    X, y = sequences()
+    if kind is GraphCRF:
+        edges = np.array([(0, 1), (1, 2), (2, 3), (2, 4), (4, 5)])
+        return [(x, edges, np.ones((5, 1))) for x in X], y
+    if kind is GridCRF:
+        return [x.reshape(2, 3, 3) for x in X], [
+            np.array(labels, object).reshape(2, 3) for labels in y
+        ]
+    if kind is HiddenCRF:
+        return [x + 2 * (i % 2) for i, x in enumerate(X)], ["low", "high"] * 6
+    if kind is MultiLabelCRF:
+        table = np.random.default_rng(0).normal(size=(60, 3))
+        return table, np.where(table[:, ::-1] > 1.5, np.nan, table > 0)
+    return X, y
+
+
+@pytest.mark.parametrize("kind", [ChainCRF, GraphCRF, GridCRF, HiddenCRF, MultiLabelCRF])
+def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
+    (X, y), estimator, halves = problem(kind), kind(regularization=0.5), KFold(2)
+    assert repr(clone(estimator)) == f"{kind.__name__}(regularization=0.5)"
+    for check in (
+        "no_attributes_set_in_init",
+        "get_params_invariance",
+        "set_params",
+        "parameters_default_constructible",
+        "estimator_tags_renamed",
+    ):
+        getattr(estimator_checks, f"check_{check}")(kind.__name__, estimator)
+    with pytest.raises(NotFittedError):
+        estimator.predict(X)
+    scores = cross_val_score(estimator, X, y, cv=halves, error_score="raise")
+    search = GridSearchCV(
+        estimator, {"regularization": [0.5, 1e4]}, cv=halves, error_score="raise", refit=False
+    ).fit(X, y)
+    assert scores.mean() > 0.55 and search.cv_results_["mean_test_score"][0] == approx(
+        scores.mean()
+    )
+
+    X, y = X[: len(X) // 2], y[: len(y) // 2]
+    estimator.fit(X, y)
+    joblib.dump(estimator, tmp_path / "joblib")
+    lsp.save(tmp_path / "ours", estimator)
+    for copy in joblib.load(tmp_path / "joblib"), lsp.load(tmp_path / "ours"):
+        np.testing.assert_array_equal(copy.predict_proba(X), estimator.predict_proba(X))
+        assert copy.get_params() == estimator.get_params() and copy.score(X, y) == estimator.score(
+            X, y
+        )
+    assert len(estimator.strongest_features(2)) == len(estimator.strongest_transitions(2)) == 2
+    assert (
+        len(lsp.plot_objective(estimator, ax=Figure().subplots()).lines[0].get_ydata())
+        == estimator.n_iter_ + 1
+    )
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "classifiers_train",
+        "classifiers_regression_target",
+        "estimators_empty_data_messages",
+        "estimators_nan_inf",
+        "fit1d",
+        "complex_data",
+        "n_features_in_after_fitting",
+        "supervised_y_no_nan",
+        "requires_y_none",
+    ],
+)
+def test_scikit_learns_checks_for_tables_pass(check):
+    getattr(estimator_checks, f"check_{check}")("HiddenCRF", HiddenCRF(states_per_label=1))
+
+
+def test_chains_of_one_are_logistic_regression_dense_or_sparse_with_weights():
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(size=(40, 3)), rng.integers(3, size=40), rng.random(40)
+    with_bias = np.column_stack([X, np.ones(40)])
+    expected = (
+        LogisticRegression(C=0.5, fit_intercept=False, tol=1e-8)
+        .fit(with_bias, y, weights)
+        .predict_proba(with_bias)
+    )
+    for rows in list(X[:, None]), [sparse.csr_matrix(x) for x in X]:
+        fitted = ChainCRF(regularization=2.0).fit(rows, y[:, None], weights)
+        np.testing.assert_allclose(np.concatenate(fitted.predict_proba(rows)), expected, atol=2e-3)
+
+
+def test_dict_features_any_labels_and_constraints():
+    tagger = ChainCRF(regularization=0.1).fit(SENTENCES, TAGS)
+    new = [[{"word": "a", "unseen": 1.0}, {"word": "owl"}, {"word": "runs"}], []]
+    assert tagger.predict(new) == [["DET", "NOUN", ("VERB", 3)], []]
+    assert {"word:the", "title", "length", "near:left:a"} <= set(tagger.vocabulary_)
+    assert tagger.strongest_transitions(1)[0][:2] == ("DET", "NOUN")
+    assert tagger.predict(new, known=[["NOUN", None, {"DET", "NOUN"}], []])[0][0] == "NOUN"
+    assert tagger.predict(new, forbidden=[("DET", "NOUN")])[0][:2] != ["DET", "NOUN"]
+    with pytest.raises(ValueError, match="'ADJ' is not one of the fitted classes"):
+        tagger.predict(new, forbidden=[("DET", "ADJ")])
+
+
+def test_new_lengths_do_not_compile(compilations):
+    tagger = ChainCRF().fit(*sequences())
+    tagger.predict([np.zeros((3, 3))])
+    before = len(compilations)
+    assert [len(tagger.predict([np.zeros((n, 3))])[0]) for n in range(1, 33)] == list(range(1, 33))
+    assert len(compilations) == before
+
+
+def test_class_weights_warm_starts_and_failed_fits():
+    X, y = sequences()
+    plain, weighted = (
+        ChainCRF(warm_start=True).fit(X, y),
+        ChainCRF(class_weight={"b": 10}).fit(X, y),
+    )
+    assert (
+        np.mean(weighted.predict_proba(X), (0, 1))[1]
+        > np.mean(plain.predict_proba(X), (0, 1))[1] + 0.1
+    )
+    last, before = plain.objective_[-1], plain.predict(X)
+    assert plain.fit(X, y).objective_[0] == approx(last, rel=1e-5)
+    with pytest.raises(ValueError, match="example 1: the features hold NaN"):
+        plain.set_params(warm_start=False).fit([X[0], X[1] * np.nan], [["x"] * 6] * 2)
+    assert plain.predict(X) == before
+    assert ChainCRF(temperature=0.0, task_loss="hamming").fit(X, y).score(X, y) > 0.75
+
+
+def test_a_hidden_crf_sees_order_and_joins_a_graphs_components():
+    rise = np.linspace(-1, 1, 6)[:, None] + 0.2 * np.random.default_rng(0).normal(size=(20, 6, 1))
+    X, y = [*rise, *rise[:, ::-1]], ["up"] * 20 + ["down"] * 20
+    assert HiddenCRF(states_per_label=2).fit(X, y).score(X, y) > 0.9
+    graphs = [(np.array([[0.0], [0.0], [sign]]), np.array([(0, 1)])) for sign in (1, -1, 2, -2)]
+    assert HiddenCRF(states_per_label=1).fit(graphs, [1, 0, 1, 0]).predict(graphs).tolist() == [
+        1,
+        0,
+        1,
+        0,
+    ]

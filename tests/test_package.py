@@ -1,0 +1,82 @@
+"""The package's shape: its layers, and the names that it promises to keep."""
+
+import ast
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import latentsp as lsp
+from latentsp import estimators
+from latentsp.inference import decode, elimination, infer, sampling
+from latentsp.learning import losses, train, trainer
+
+LAYERS = ["pytree", "graphs", "inference", "learning", "io", "estimators", "cli"]
+RESULTS = [
+    infer.Inference,
+    decode.Decoding,
+    elimination.Exact,
+    sampling.Labelling,
+    losses.LossInfo,
+    train.Fit,
+    trainer.StepInfo,
+]
+
+
+def test_each_folder_imports_only_from_those_above_it():
+    root = Path(lsp.__file__).parent
+    for path in root.glob("*/*.py"):
+        allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = (
+                [node.module]
+                if isinstance(node, ast.ImportFrom)
+                else [a.name for a in node.names]
+                if isinstance(node, ast.Import)
+                else []
+            )
+            for name in (name for name in names if name.split(".")[0] == "latentsp"):
+                assert name.partition(".")[2].split(".")[0] in allowed, f"{path} imports {name}"
+
+
+def test_importing_changes_no_setting_and_needs_no_extra():
+    script = """
+import sys, jax, optax
+before = dict(jax.config.values)
+import latentsp
+assert all(jax.config.values[name] == value for name, value in before.items())
+assert not {"sklearn", "matplotlib", "tqdm", "flax", "equinox"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def describe(name, function):
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()
+    ]
+    return f"{name}{inspect.Signature(parameters)}"
+
+
+def public_interface():
+    for module in lsp, estimators:
+        for name in module.__all__:
+            value = getattr(module, name)
+            if value is lsp.Status:
+                yield "Status: " + ", ".join(f"{s.name}={s.value}" for s in value)
+            elif value in (lsp.Graph, lsp.StatusWarning):
+                yield name
+            else:
+                yield describe(name, value)
+            for attribute, method in inspect.getmembers(value, inspect.isroutine):
+                is_ours = (getattr(method, "__module__", None) or "").startswith("latentsp")
+                if is_ours and not attribute.startswith("_") and not attribute.endswith("_request"):
+                    yield describe(f"{name}.{attribute}", method)
+    for result in RESULTS:
+        yield f"{result.__name__}: " + ", ".join(field.name for field in dataclasses.fields(result))
+
+
+def test_public_names_and_signatures_are_pinned():
+    """A released line of the file may gain optional keywords or fields, and may never lose anything."""
+    pinned = (Path(__file__).parent / "fixtures/public_interface.txt").read_text()
+    assert list(public_interface()) == pinned.splitlines()

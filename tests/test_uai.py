@@ -1,0 +1,150 @@
+import gzip
+import lzma
+
+import numpy as np
+import oracles
+import pytest
+from helpers import graph_of
+from oracles import Model, approx
+
+import latentsp as lsp
+
+# An unsorted scope, a variable with one state, a repeated scope, an empty scope and a zero.
+TEXT = """MARKOV
+4
+2 3 1 2
+4
+2 1 0
+3 0 2 1
+0
+1 1
+
+6
+1 2 3 4 5 0
+6
+1 1 1 2 2 2e0
+1
+0.5
+3
+1 1 2
+"""
+WEIGHTS = 0.5 * np.array([[1, 3, 5], [2, 4, 0]]) * [[1], [2]] * [1, 1, 2]
+
+
+def write(folder, content, name="model.uai"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.uai", TEXT),
+        ("windows.uai", "\ufeff" + TEXT.replace("\n", "\r\n")),
+        ("old-mac.uai", TEXT.replace("\n", "\r")),
+        (
+            "loose.uai",
+            "\n" + TEXT.replace(" ", "\t").replace("MARKOV", "bayes").replace("\n", "\n\n").strip(),
+        ),
+        ("packed.uai.gz", gzip.compress(TEXT.encode(), mtime=0)),
+        ("packed.uai.xz", lzma.compress(TEXT.encode())),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
+)
+def test_the_last_variable_changes_fastest_in_every_spelling(tmp_path, name, content):
+    result = lsp.exact(*lsp.read_uai(write(tmp_path, content, name)))
+    assert result.log_partition == approx(np.log(2 * WEIGHTS.sum()))
+    np.testing.assert_allclose(result.marginals["unary"][1], WEIGHTS.sum(0) / WEIGHTS.sum())
+
+
+def test_log_files_and_trailing_values(tmp_path):
+    path = write(tmp_path, "MARKOV 1 2 1 1 0 2 -1 -inf 7", "model.LG")
+    with pytest.warns(UserWarning, match="ignored 1 values after the last table"):
+        assert lsp.read_uai(path)[1]["unary"].tolist() == [[-1, -np.inf]]
+        assert lsp.read_uai(path, log_base=10)[1]["unary"][0, 0] == approx(-np.log(10))
+
+
+@pytest.mark.parametrize("name", ["model.uai", "model.uai.gz", "model.LG.xz"])
+@pytest.mark.parametrize("seed", range(3))
+def test_written_models_read_back_the_same_even_with_scores_of_minus_a_thousand(
+    tmp_path, name, seed
+):
+    model = oracles.loopy(seed)
+    model.potentials["edges"] -= 1000
+    model.potentials["triples"] += 900
+    model.potentials["unary"][1, 0] = -np.inf
+    lsp.write_uai(tmp_path / name, graph_of(model), model.potentials)
+    graph, potentials = lsp.read_uai(tmp_path / name)
+    np.testing.assert_allclose(
+        Model(graph.num_states, graph.scopes).scores(potentials), model.scores(), rtol=1e-12
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1: the file ends in the header"),
+        ("MRF 1 2 0", "expected the header MARKOV or BAYES"),
+        (TEXT[:-3], "line 17: the file ends in the table of factor 3"),
+        (
+            TEXT.replace("2 1 0\n", "2 1 4\n"),
+            "line 5: the scope of factor 0: expected an integer from 0 to 3",
+        ),
+        (TEXT.replace("2 1 0\n", "2 1 1\n"), "line 5: .* lists a variable twice"),
+        (TEXT.replace("\n\n6", "\n\n5"), "line 10: .* declares 5 entries, but its scope has 6"),
+        (TEXT.replace("0.5", "0,5"), "line 15: .* expected a number; found '0,5'"),
+        (TEXT.replace("0.5", "-0.5"), "line 15: .* must be named .LG"),
+        (TEXT.replace("0.5", "nan"), "line 15: .* holds nan"),
+        ("MARKOV 99999999999", "the limit of 16,777,216"),
+        ("MARKOV 2 100000 100000 1 2 0 1", "exceed the limit"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_file_is_refused_with_the_place_and_the_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        lsp.read_uai(write(tmp_path, text))
+
+
+@pytest.mark.filterwarnings("ignore:.*ignored")
+def test_fuzzed_files_load_soundly_or_name_a_line(tmp_path):
+    rng, loaded = np.random.default_rng(0), 0
+    junk = ["", "0", "1", "7", "-1", "1e999", "1e-999", "x", "²", "\0", "1 1", "9" * 30, "inf"]
+    for _ in range(400):
+        words = TEXT.split()[: rng.integers(20, 120)]
+        for place in rng.integers(len(words), size=rng.integers(3)):
+            words[place] = rng.choice(junk)
+        try:
+            _, potentials = lsp.read_uai(write(tmp_path, " ".join(words)))
+        except ValueError as error:
+            assert ", line 1: " in str(error)
+        else:
+            loaded += all((table < np.inf).all() for table in potentials.values()) or -1000
+    assert 50 < loaded < 350
+    for broken in gzip.compress(TEXT.encode())[:-9], TEXT.encode():
+        with pytest.raises(ValueError, match="cannot be decompressed"):
+            lsp.read_uai(write(tmp_path, broken, "model.uai.gz"))
+
+
+@pytest.mark.filterwarnings("ignore:.*ignored")
+def test_evidence_and_queries(tmp_path):
+    graph, _ = lsp.read_uai(write(tmp_path, TEXT))
+    forms = {
+        "0": [-1] * 4,
+        "0\n2 0": [-1] * 4,
+        "1 1 2": [-1, 2, -1, -1],
+        "1\n2 3 1 0 0": [0, -1, -1, 1],
+        "1\n0": [-1] * 4,
+    }
+    for text, expected in forms.items():
+        assert lsp.read_evidence(write(tmp_path, text, "e"), graph).tolist() == expected
+        lsp.write_evidence(tmp_path / "e", graph, expected)
+        assert lsp.read_evidence(tmp_path / "e", graph).tolist() == expected
+    for text, message in {
+        "1 0 2": "state of variable 0",
+        "2 0 1": "ends in",
+        "2 0 1 0 0": "both 1 and 0",
+        "2 1 0 1 1 0 0": "several samples",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            lsp.read_evidence(write(tmp_path, text, "e"), graph)
+    assert lsp.read_query(write(tmp_path, "2 3 0", "q"), graph).tolist() == [3, 0]
