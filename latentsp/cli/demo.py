@@ -20,8 +20,7 @@ def _photograph(step: int) -> tuple[np.ndarray, np.ndarray]:
     """Matplotlib's portrait of Grace Hopper, and regions found by clustering its clean colours."""
     from matplotlib import cbook, image
 
-    with cbook.get_sample_data("grace_hopper.jpg") as file:  # type: ignore[attr-defined]
-        full = image.imread(file) / 255
+    full = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))) / 255
     smooth = ndimage.median_filter(full[::step, ::step], (5, 5, 1))
     _, regions = kmeans2(smooth.reshape(-1, 3), CLASSES, minit="++", seed=0)
     return full[::step, ::step], regions

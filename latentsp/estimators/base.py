@@ -205,14 +205,11 @@ class BaseCRF(BaseEstimator):
         """For each example, its best states if `joint`, and else each label's marginals."""
         check_is_fitted(self)
         rows = self._rows(X)
-        if (
-            rows
-            and self.vocabulary_ is None
-            and len(shape := getattr(rows[0], "shape", ())) == 2
-            and shape[1] != self.n_features_in_
-        ):
+        width = np.shape(rows[0])[1:] if rows and hasattr(rows[0], "shape") else ()
+        if self.vocabulary_ is None and width and width[-1] != self.n_features_in_:
             raise ValueError(
-                f"X has {shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input"
+                f"X has {width[-1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input"
             )
         rows = encode_rows(rows, self.vocabulary_, self.n_features_in_, grow=False)
         if not rows:

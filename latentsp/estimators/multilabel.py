@@ -1,6 +1,7 @@
 """Sets of labels, with an edge between every two."""
 
 import itertools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
             raise ValueError(
                 "y must be (examples, labels) of 0 and 1, with None or NaN for unknown"
             )
-        return np.where(np.isnan(table), None, np.nan_to_num(table).astype(int)).tolist()  # type: ignore[call-overload]
+        return [[None if math.isnan(v) else int(v) for v in row] for row in table.tolist()]
 
     def _find_classes(self, labels: list[list]) -> np.ndarray:
         self.n_labels_ = len(labels[0])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 
-def join(parts: Iterable[np.ndarray]) -> np.ndarray:
+def join(parts: Iterable[np.ndarray | np.generic]) -> np.ndarray:
     """Flatten and concatenate integer arrays, of which there may be none."""
     return np.concatenate([np.zeros(0, np.int32), *(part.ravel() for part in parts)])
 
@@ -28,6 +28,11 @@ def rank_within(labels: np.ndarray) -> np.ndarray:
     rank = np.empty(len(labels), np.int32)
     rank[order] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
     return rank
+
+
+def corner(row: int, shape: Iterable[int]) -> tuple:
+    """The index of a smaller table within one row of padded ones."""
+    return row, *map(slice, shape)
 
 
 def pad_to(array: np.ndarray, shape: Sequence[int], fill: int | bool = 0) -> np.ndarray:

@@ -102,6 +102,6 @@ def _pad_merges(graphs: list[Graph]) -> list[tuple[Merge, ...]]:
         empty = Merge(np.zeros(0, np.int32), np.zeros(0, np.int32), *key)
         for index, merges in enumerate(own):
             merge = merges.get(key, empty)
-            rows = pad_to(merge.source_rows, [size], -1), pad_to(merge.target_rows, [size], -1)
-            padded[index] += (Merge(*rows, *key),)
+            source, target = (pad_to(x, [size], -1) for x in (merge.source_rows, merge.target_rows))
+            padded[index] += (Merge(source, target, *key),)
     return padded

@@ -14,6 +14,8 @@ from jax.scipy.sparse.linalg import gmres
 from latentsp.graphs.graph import Graph
 from latentsp.inference import updates
 from latentsp.inference.batching import add_lane, drop_lane
+from latentsp.inference.counting import Counting
+from latentsp.inference.scores import Scores
 from latentsp.inference.loop import FixedPoint, Problem, converge
 from latentsp.inference.plan import Plan, make_plan
 from latentsp.inference.semirings import finite, soft_maximum
@@ -22,8 +24,8 @@ from latentsp.inference.updates import Arithmetic, Lambdas
 KRYLOV_SIZE = 30
 
 
-def _plan(graph: Graph, problem: Problem) -> tuple[Plan, Arithmetic]:
-    plan = make_plan(graph, *add_lane((problem.scores, problem.counting, problem.temperature)))
+def _plan(graph: Graph, scores: Scores, counting: Counting, temperature: Array) -> tuple[Plan, Arithmetic]:
+    plan = make_plan(graph, *add_lane((scores, counting, temperature)))
     return plan, Arithmetic(plan.temperature, None)
 
 
@@ -35,7 +37,7 @@ def _smoothly_normalised(lam: Lambdas) -> Lambdas:
 def unrolled(graph: Graph, problem: Problem) -> FixedPoint:
     """Take `solver.unroll` plain sweeps. The backward pass stores about 2 √sweeps sets of messages."""
     total = problem.solver.unroll or 1
-    plan, arithmetic = _plan(graph, problem)
+    plan, arithmetic = _plan(graph, problem.scores, problem.counting, problem.temperature)
     lam = updates.forbid_like_nodes(graph, plan, add_lane(lax.stop_gradient(problem.start)), 1)
     inner = math.isqrt(total - 1) + 1
 
@@ -98,7 +100,7 @@ def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[FixedPoint, Any]:
     flat, unravel = ravel_pytree(_smoothly_normalised(add_lane(point.lam)))
 
     def planned(inputs: tuple) -> tuple[Plan, Arithmetic]:
-        return _plan(graph, Problem(*inputs, problem.solver, {}))
+        return _plan(graph, *inputs)
 
     def step(flat: Array, plan: Plan, arithmetic: Arithmetic) -> Array:
         return ravel_pytree(
@@ -116,7 +118,7 @@ def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[FixedPoint, Any]:
     solve = _linear_solver(problem)
     d_flat = lax.custom_linear_solve(lambda x: x - push(x), forcing, solve, solve)
     _, (d_lam, d_beliefs) = jax.jvp(read, (flat, inputs), (d_flat, d_inputs))
-    nothing = np.zeros((), jax.dtypes.float0)
+    nothing: Any = np.zeros((), jax.dtypes.float0)
     # The value's derivative is attached by `engine.log_partition`.
     d_value = jnp.zeros_like(point.value)
     return point, FixedPoint(d_lam, d_beliefs, direction.temperature, d_value, nothing, nothing)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from numpy.polynomial import Chebyshev, Polynomial
 
@@ -19,7 +20,7 @@ _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is 
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # ln(1 + f) / f for √½ ≤ 1 + f < √2, highest power first
 _LOG_SERIES = (
-    Chebyshev.interpolate(lambda f: [math.log1p(x) / x for x in f], 8, [0.5**0.5 - 1, 2**0.5 - 1])
+    Chebyshev.interpolate(lambda f: np.log1p(f) / f, 8, [0.5**0.5 - 1, 2**0.5 - 1])
     .convert(kind=Polynomial)
     .coef[::-1]
     .tolist()

@@ -149,7 +149,7 @@ def _lagrangian(graph: Graph, point: FixedPoint, scores: Scores, settings: Setti
 
 def _expected_score(beliefs: Scores, scores: Scores) -> Array:
     products = jax.tree.map(lambda b, theta: (b * finite(theta)).sum(), beliefs, scores)
-    return sum(jax.tree.leaves(products))
+    return jax.tree.reduce(jnp.add, products)
 
 
 def _tangent_plane(
@@ -191,7 +191,7 @@ def _envelope_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def plane(*moved: Array) -> Array:
         replaced = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
         return _tangent_plane(
-            graph, solution, tuple(inputs), *structure.unflatten(replaced.values())
+            graph, solution, tuple(inputs), *jax.tree.unflatten(structure, replaced.values())
         )
 
     _, slope = jax.jvp(plane, [leaves[i] for i in moving], [directions[i] for i in moving])

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from latentsp.graphs.arrays import corner
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.evidence import check_evidence
 from latentsp.inference.potentials import (
@@ -63,7 +64,7 @@ def host_model(graph: Graph, potentials: Potentials, evidence: Any, max_entries:
         rows = np.asarray(group.scopes).tolist()
         scopes |= {(name, row): rows[row] for row in np.flatnonzero(group.real).tolist()}
     tables = [
-        (tuple(scope), np.asarray(arrays[name][(row, *(slice(counts[i]) for i in scope))]))
+        (tuple(scope), np.asarray(arrays[name][corner(row, (counts[i] for i in scope))]))
         for (name, row), scope in scopes.items()
     ]
     return HostModel(counts, tables, list(scopes))

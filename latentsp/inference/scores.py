@@ -145,10 +145,8 @@ def _factor_scores(factors: Factors, states: Array) -> Array:
     rows = jnp.arange(len(states)) % len(factors.values)
     if isinstance(factors, Table):
         return factors.values[(rows, *states.T)]
-    if isinstance(factors, Counts):
-        entry = (states > 0).sum(1)
-    else:
-        entry = abs(states[:, 0] - states[:, 1])
+    is_count = isinstance(factors, Counts)
+    entry = (states > 0).sum(1) if is_count else abs(states[:, 0] - states[:, 1])
     return factors.values[rows, jnp.minimum(entry, factors.values.shape[1] - 1)]
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from latentsp.graphs.graph import Graph
 from latentsp.inference.status import is_concrete
@@ -33,7 +32,7 @@ class Solver:
 class Messages:
     """An opaque warm start. Exact inference on a forest needs none, and leaves it empty."""
 
-    arrays: dict[str, Array]  # layer -> (slots, states)
+    arrays: dict[str, Any]  # layer -> (slots, states)
 
 
 def check_solver(solver: Solver) -> Solver:

@@ -151,13 +151,8 @@ def _blocks(
             [lam[layer][:0], *(mu(graph, *pair, pick, lam, arithmetic) for pair in ports)]
         )
         start = starts[layer] + step * len(mus)
-        yield _Block(
-            layer,
-            pick(plan.layers[layer]),
-            *pick((phase.nodes[layer], phase.owners[layer])),
-            mus,
-            start,
-        )
+        nodes, owners = pick((phase.nodes[layer], phase.owners[layer]))
+        yield _Block(layer, pick(plan.layers[layer]), nodes, owners, mus, start)
 
 
 def _over_steps(
@@ -263,7 +258,8 @@ def measure(graph: Graph, plan: Plan, lam: Lambdas, arithmetic: Arithmetic) -> M
             [part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]) for part in parts]
         )
 
-    beliefs, value, gaps = {}, plan.offset, []
+    beliefs, value = {}, plan.offset
+    gaps: list[Array] = []
     for layer, outputs in _over_steps(graph, plan, lam, arithmetic, read)[1].items():
         stacked, node_values, slot_values, layer_gaps = zip(*outputs, strict=True)
         beliefs[layer] = merged(stacked)[graph.sweep.places[layer]]

@@ -177,7 +177,7 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
             raise _NeedsTemplate(
                 f"it holds a {node['node']}, so pass `like=` a value of the same structure"
             )
-        return structure.unflatten(map(child, node["children"], parts))
+        return jax.tree.unflatten(structure, map(child, node["children"], parts))
     ((kind, items),) = node.items()
     fits = isinstance(like, list | tuple) and len(like) == len(items)
     return _SEQUENCES[kind](map(child, items, like if fits else [None] * len(items)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from latentsp.graphs.arrays import corner
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.elimination import MAX_AXES
@@ -129,14 +130,14 @@ def _assemble(
     for scope, table in tables.items():
         if len(scope) == 1:
             potentials[UNARY][scope[0], : len(table)] = table
-    groups = {}
+    groups: dict[str, np.ndarray] = {}
     for shape, scopes in _choose_groups(tables):
         name = "x".join(map(str, shape)) or "constant"
         name += "'" * sum(other.rstrip("'") == name for other in groups)
         groups[name] = np.array(scopes, np.int32).reshape(len(scopes), len(shape))
         potentials[name] = np.zeros((len(scopes), *shape))
         for row, scope in enumerate(scopes):
-            potentials[name][(row, *map(slice, tables[scope].shape))] = tables[scope]
+            potentials[name][corner(row, tables[scope].shape)] = tables[scope]
     return factor_graph(np.array(counts, np.int32), groups), potentials
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from latentsp.graphs.arrays import corner
 from latentsp.graphs.graph import UNARY, Axes, Graph, Index
 from latentsp.graphs.padding import pad_graphs
 from latentsp.inference.evidence import check_evidence
@@ -269,7 +270,7 @@ def stack_padded(arrays: Sequence[Index], fill: Any = 0, shape: Axes | None = No
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{array.dtype for array in arrays}))
     stacked = np.full((len(arrays), *shape), fill, dtype)
     for index, array in enumerate(arrays):
-        stacked[(index, *map(slice, array.shape))] = array
+        stacked[corner(index, array.shape)] = array
     return stacked
 
 

@@ -57,7 +57,7 @@ def _value_fn(evaluate: Callable[[Any], Evaluation]) -> Callable[[Any], Array]:
         slopes = jax.tree.map(
             lambda g, d: (g * d).sum().astype(float), result.gradient, tangents[0]
         )
-        return result.value, sum(jax.tree.leaves(slopes))
+        return result.value, jax.tree.reduce(jnp.add, slopes)
 
     return value
 
@@ -113,7 +113,7 @@ def run_on_host(
     last_step: int,
 ) -> tuple[Progress, list[Array]]:
     """`run`, for data that the host must fetch or sum. `evaluate` gives None when the data ends."""
-    values = []
+    values: list[Array] = []
     while not progress.is_finished and progress.step < last_step:
         request = _ask(stepper, progress.search)
         if (result := evaluate(request, progress)) is None:

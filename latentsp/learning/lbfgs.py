@@ -42,7 +42,7 @@ class Memory(NamedTuple):
     moves: Array  # (history, P)
     gradient_changes: Array
     weights: Array  # (history,) 1 / (move · gradient change); 0 for no pair
-    count: Array
+    added: Array  # pairs so far
     counters: Counters
 
 
@@ -73,7 +73,7 @@ def _dot(a: Array, b: Array) -> Array:
 def _precondition(memory: Memory, gradient: Array) -> Array:
     """The two-loop recursion."""
     history = len(memory.weights)
-    order = (memory.count + jnp.arange(history, dtype=jnp.int32)) % history
+    order = (memory.added + jnp.arange(history, dtype=jnp.int32)) % history
 
     def backward(q: Array, i: Array) -> tuple[Array, Array]:
         alpha = memory.weights[i] * _dot(memory.moves[i], q)
@@ -100,7 +100,7 @@ def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memo
         & (curvature > 1e-6 * jnp.sqrt(size) * jnp.sqrt(_dot(move, move)))
         & (curvature > 1e-30)
     )
-    slot = memory.count % len(memory.weights)
+    slot = memory.added % len(memory.weights)
 
     def put(rows: Array, row: Array) -> Array:
         return rows.at[slot].set(jnp.where(stored, row, rows[slot]))
@@ -111,7 +111,7 @@ def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memo
         put(memory.gradient_changes, change),
         put(memory.weights, 1 / curvature),
     )
-    return Memory(*pairs, memory.count + stored, memory.counters._replace(scale=scale))
+    return Memory(*pairs, memory.added + stored, memory.counters._replace(scale=scale))
 
 
 def _new_counters(smoothing: Array) -> Counters:
@@ -133,8 +133,8 @@ class Lbfgs:
     def new_memory(self, params: Any) -> Memory:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(params))
         history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
-        pairs = [full((history, size), 0), full((history, size), 0), full(history, 0)]
-        return Memory(*pairs, full((), 0, np.int32), _new_counters(full((), 1)))
+        moves, changes = full((2, history, size), 0)
+        return Memory(moves, changes, full(history, 0), full((), 0, np.int32), _new_counters(full((), 1)))
 
     def begin(self, params: Any, memory: Memory) -> Search:
         zeros, tries, phase = (

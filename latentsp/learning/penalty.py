@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from latentsp.inference.status import is_concrete
@@ -25,7 +26,7 @@ class Penalty:
         terms = jax.tree.map(
             lambda c, w: (c * abs(w.astype(c.dtype)) ** self.norm).sum(), self.strengths, params
         )
-        return sum(jax.tree.leaves(terms)) / self.norm
+        return optax.tree.sum(terms) / self.norm
 
     def add_smooth_gradient(self, params: Any, gradient: Any) -> Any:
         """Add the regulariser's gradient, unless p = 1: `steepest` handles that."""

@@ -120,7 +120,7 @@ def _predict(
             )
     mesh = sharding.local_mesh(mesh)
     masks = sharding.map_batches(
-        lambda *pair: sharding.deal(_stack_masks(*pair, evidence, hidden), mesh), data
+        lambda bucket, batch: sharding.deal(_stack_masks(bucket, batch, evidence, hidden), mesh), data
     )
     dealt, params = sharding.deal_dataset(data, mesh), sharding.replicate(params, mesh)
     answers: list = [None] * len(data)

@@ -93,6 +93,10 @@ def cold_messages(
     return free, Messages({}) if is_complete else clamped
 
 
+def _alike(*trees: Any) -> bool:
+    return len({jax.tree.structure(tree) for tree in trees}) == 1
+
+
 def _unlabelled(graph: Graph, labels: Array) -> Array:
     """(N,) whether a label allows every state. A variable with one state has nothing to hide."""
     return (allowed_states(graph, labels) == allowed_states(graph, None)).all(1)
@@ -171,7 +175,7 @@ def term(
         and criterion.free.first_order
         and not graph.is_forest
         and {*extras[0], *extras[1]} <= {UNARY}
-        and jax.tree.structure(free_problem) == jax.tree.structure(clamped_problem)
+        and _alike(free_problem, clamped_problem)
     ):
         clamped, free = _run_both(graph, [clamped_problem, free_problem])
     else:
@@ -179,9 +183,7 @@ def term(
     free = free or _run(graph, *free_problem)
 
     value = jnp.where(clamped.value == -jnp.inf, jnp.inf, free.value - clamped.value)
-    if not any(extras) and jax.tree.structure(criterion.free.counting) == jax.tree.structure(
-        criterion.clamped.counting
-    ):
+    if not any(extras) and _alike(criterion.free.counting, criterion.clamped.counting):
         same_numbers = jax.tree.leaves(
             jax.tree.map(jnp.array_equal, criterion.free.counting, criterion.clamped.counting)
         )
