@@ -1,8 +1,8 @@
 """Blending against converged inference.
 
 The second-order Word50-style model on its first 500 words, with uniform counting, temperature 1 and
-full-batch Adam at one constant rate, so the objective is the dual that both runs minimise. The target
-is what 20 sweeps a step reach in 60 steps. Compilation is not counted.
+full-batch Adam at one constant rate, so the objective is the dual that both runs minimise. The
+target is what 20 sweeps a step reach in 60 steps. Compilation is not counted.
 """
 
 import time

@@ -1,9 +1,9 @@
 """Weizmann horses with a convolutional network.
 
 Images 0 to 199 train and the other 128 test, all resampled to 40×48. Three 3×3 convolutions of 12
-channels over colour and position give the unaries, and a weight for each edge of the grid. Adam, 600
-minibatches of 8. The likelihood takes five sweeps a step; the marginal loss unrolls five, in training
-and in prediction.
+channels over colour and position give the unaries, and a weight for each edge of the grid. Adam,
+600 minibatches of 8. The likelihood takes five sweeps a step; the marginal loss unrolls five, in
+training and in prediction.
 """
 
 from collections.abc import Iterator

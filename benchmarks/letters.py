@@ -1,8 +1,8 @@
 """Hidden labels on the letters image.
 
-A 20×40 image with five labels; intensity is label − 2 plus noise uniform in ±2. Ten training and ten
-test images, features (intensity, 1), one symmetric table, C = 0.1. The table uses the defaults. The
-plot is one draw of at most 40 steps, with the Hamming task loss below temperature 1.
+A 20×40 image with five labels; intensity is label − 2 plus noise uniform in ±2. Ten training and
+ten test images, features (intensity, 1), one symmetric table, C = 0.1. The table uses the defaults.
+The plot is one draw of at most 40 steps, with the Hamming task loss below temperature 1.
 """
 
 from collections.abc import Iterator

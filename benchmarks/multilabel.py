@@ -1,8 +1,8 @@
 """Multi-label data with a fully connected graph.
 
-A network with one hidden layer of 128 and dropout gives each label's score; every two labels share an
-edge. Adam, 1,000 minibatches of 64, C = 5 on the network and 1 on the edges, three sweeps a step. Exact
-match uses the best labelling, and Hamming loss the likeliest labels.
+A network with one hidden layer of 128 and dropout gives each label's score; every two labels share
+an edge. Adam, 1,000 minibatches of 64, C = 5 on the network and 1 on the edges, three sweeps a
+step. Exact match uses the best labelling, and Hamming loss the likeliest labels.
 """
 
 import itertools

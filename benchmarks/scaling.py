@@ -1,9 +1,9 @@
 """Scaling of training.
 
 Chains of 20 with 10 states and 200 random features, half the labels hidden; ten steps of Adam after
-compilation. Each row runs in new processes. Working memory is the peak less what the process held after
-training on four examples, which is JAX and its compiler. Two processes each hold half the examples and
-are pinned to one core, like the single process that they are compared with.
+compilation. Each row runs in new processes. Working memory is the peak less what the process held
+after training on four examples, which is JAX and its compiler. Two processes each hold half the
+examples and are pinned to one core, like the single process that they are compared with.
 """
 
 import os
@@ -67,7 +67,10 @@ def in_memory(count: int, length: int) -> list[str]:
 def streamed(budget: int) -> str:
     before, count = baseline_memory(), 10 * budget // (20 * FEATURES * 4)
     fit(lsp.chunked(*examples(count, 20), max_bytes=budget), 1)
-    return f"With `max_bytes` at {budget / 1e6:.0f} MB, training on {10 * budget / 1e9:.0f} GB of features takes {(peak_memory() - before) / 1e6:.0f} MB of working memory."
+    return (
+        f"With `max_bytes` at {budget / 1e6:.0f} MB, training on {10 * budget / 1e9:.0f} GB of "
+        f"features takes {(peak_memory() - before) / 1e6:.0f} MB of working memory."
+    )
 
 
 def one_process(rank: int, processes: int, port: int) -> float:
@@ -113,6 +116,8 @@ def run(context: Context) -> Iterator[str]:
     payload = 4 * (sum(w.size for w in START.values()) + 2 + len(lsp.Status))
     estimate = one / 64 + 2 * 63 * 50e-6 + 2 * payload / 1.25e9
     yield (
-        f"Each process adds {payload:,} bytes to one all-reduce a step. **An estimate, not a measurement:** 64 such devices in a ring, "
-        f"at 10 Gbit/s and 50 µs a hop, would take {1e3 * estimate:.0f} ms a step, {one / estimate:.0f}× faster than one."
+        f"Each process adds {payload:,} bytes to one all-reduce a step. **An estimate, not a "
+        "measurement:** 64 such devices in a ring, "
+        f"at 10 Gbit/s and 50 µs a hop, would take {1e3 * estimate:.0f} ms a step, "
+        f"{one / estimate:.0f}× faster than one."
     )

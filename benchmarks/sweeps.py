@@ -1,9 +1,9 @@
 """Time for one sweep.
 
 The public `infer` under `jit`, on a 64×64 grid given as an edge list with one random table for each
-edge, and on Cora's citation graph. A batch varies the unaries under `vmap`. Each time is a whole call
-with `tolerance=0`, set-up included, divided by its sweeps (200 for latentsp, 40 for PGMax); the best
-of two rounds of repeats, taken in turn with the peer. PGMax 0.6.1 runs on jax 0.7.2.
+edge, and on Cora's citation graph. A batch varies the unaries under `vmap`. Each time is a whole
+call with `tolerance=0`, set-up included, divided by its sweeps (200 for latentsp, 40 for PGMax);
+the best of two rounds of repeats, taken in turn with the peer. PGMax 0.6.1 runs on jax 0.7.2.
 """
 
 from collections.abc import Callable, Iterator

@@ -48,18 +48,18 @@ def toulbar2(
 
 
 def run(context: Context) -> Iterator[str]:
-    rows, missing, infeasible, proved = [], [], [], 0
-    everything = instances(context.data)
-    for instance in everything:
+    rows, missing, infeasible, tried = [], [], [], 0
+    for instance in instances(context.data):
         model = instance.read()
+        is_listed = instance.path.parent.name in ("map", "toulbar2")
+        is_listed |= instance.family in ("Pedigree", "linkage")
+        if not is_listed and all(np.isfinite(table).all() for table in model[1].values()):
+            continue
         best, seconds = timed(lsp.decode, *model)
-        proved += bool(best.optimal)
+        tried += 1
         if best.score == -np.inf:
             (infeasible if best.status == lsp.Status.INFEASIBLE else missing).append(instance.name)
-        if instance.path.parent.name in ("map", "toulbar2") or instance.family in (
-            "Pedigree",
-            "linkage",
-        ):
+        if is_listed:
             bound = f"**{best.bound:.3f}**" if best.optimal else f"{best.bound:.3f}"
             rows.append(
                 [
@@ -73,6 +73,7 @@ def run(context: Context) -> Iterator[str]:
         jax.clear_caches()
     yield table(["model", "our score", "our bound", "toulbar2's score", "seconds"], rows)
     yield (
-        f"Of all {len(everything)} models, `decode` proves the optimum on {proved}. Proved infeasible: "
-        f"{', '.join(infeasible) or 'none'}. No labelling found: {', '.join(missing) or 'none'}."
+        f"`decode` ran on these and on every other model with a hard constraint, {tried} in all. "
+        f"Proved infeasible: {', '.join(infeasible) or 'none'}. "
+        f"No labelling found: {', '.join(missing) or 'none'}."
     )

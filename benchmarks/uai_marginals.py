@@ -78,6 +78,8 @@ def run(context: Context) -> Iterator[str]:
         [[family, *(cell(runs[c]) for c in columns)] for family, runs in results.items()],
     )
     yield (
-        f"The bound is finite and not below the truth, after one sweep and at the end, on {sum(holds)} of {len(holds)} models. "
-        f"The default converges on {len(holds) - len(unconverged)}, and says that it did not on: {', '.join(unconverged) or 'none'}."
+        "The bound is finite and not below the truth, after one sweep and at the end, on "
+        f"{sum(holds)} of {len(holds)} models. "
+        f"The default converges on {len(holds) - len(unconverged)}, and says that it did not on: "
+        f"{', '.join(unconverged) or 'none'}."
     )

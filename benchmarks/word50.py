@@ -1,10 +1,10 @@
 """Words from street-view characters, in the style of Word50.
 
-**The data is not the paper's**, so the figures are not comparable with its best rows (20.4% of words
-for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50 five-letter words is
-spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 4,000 words to
-train and 1,000 to test, with no glyph in both. One hidden layer of 128, 600 minibatches of 50 words
-for each stage, two sweeps a step. Cells give words / letters correct.
+**The data is not the paper's**, so the figures are not comparable with its best rows (20.4% of
+words for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50 five-letter
+words is spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 4,000
+words to train and 1,000 to test, with no glyph in both. One hidden layer of 128, 600 minibatches of
+50 words for each stage, two sweeps a step. Cells give words / letters correct.
 """
 
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from benchmarks.harness import Context, accuracy, table
 from benchmarks.networks import init_mlp
 from benchmarks.sequences import model, read_words, two_rates, with_tables, words
 
-VOCABULARY = """about after again black board brain chair child clean dream drink earth field first
-fruit glass green heart horse house judge knife large lemon light money month night ocean paper plant
-queen quick river round sheep small sound stone sugar table thing tiger under voice water wheel world
-young zebra"""
+VOCABULARY = """about after again black board brain chair child clean dream drink earth field
+first fruit glass green heart horse house judge knife large lemon light money month night ocean
+paper plant queen quick river round sheep small sound stone sugar table thing tiger under voice
+water wheel world young zebra"""
 STEPS = 600
 
 

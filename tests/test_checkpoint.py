@@ -70,7 +70,8 @@ def test_ten_steps_and_ten_more_in_a_new_process_equal_twenty(tmp_path, options)
     )
     script = f"""
 fit = lsp.load({str(tmp_path / "ten")!r})
-more = lsp.train(segmenter, fit.params, grid_data(hidden=0), max_steps=10, state=fit.state, **{options})
+data = grid_data(hidden=0)
+more = lsp.train(segmenter, fit.params, data, max_steps=10, state=fit.state, **{options})
 lsp.save({str(tmp_path / "more")!r}, more)
 """
     assert run_script(script).wait(300) == 0

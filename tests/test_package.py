@@ -77,6 +77,6 @@ def public_interface():
 
 
 def test_public_names_and_signatures_are_pinned():
-    """A released line of the file may gain optional keywords or fields, and may never lose anything."""
+    """A released line may gain optional keywords or fields, and may never lose anything."""
     pinned = (Path(__file__).parent / "fixtures/public_interface.txt").read_text()
     assert list(public_interface()) == pinned.splitlines()

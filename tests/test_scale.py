@@ -74,24 +74,26 @@ def launch(folder, steps, die_at=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script = """
-jax.distributed.initialize({address!r}, 2, {rank}, cluster_detection_method="deactivate", coordinator_bind_address={address!r})
+jax.distributed.initialize({address!r}, 2, {rank}, cluster_detection_method="deactivate",
+                           coordinator_bind_address={address!r})
 import optax
 sizes = (4, 6, 4, 6, 6, 4, 6)
 mine = slice(2) if {rank} else slice(2, None)
 inputs, labels = noisy_examples(sizes)
 data = lsp.dataset([lsp.chain(n, 3) for n in sizes[mine]], inputs[mine], labels[mine])
 path = Path({folder!r}) / "process{rank}"
-params, state = (zeros(), None) if not path.exists() else (lsp.load(path).params, lsp.load(path).state)
+saved, first = lsp.load(path) if path.exists() else None, path.with_name("process0")
+params, state = (saved.params, saved.state) if saved else (zeros(), None)
 
 def checkpoint(fit):
     lsp.save(path, fit)
     if {rank} and fit.state.step == {die_at}:
-        while not (path.with_name("process0").exists() and lsp.load(path.with_name("process0")).state.step == {die_at}):
+        while not (first.exists() and lsp.load(first).state.step == {die_at}):
             pass
         os.kill(os.getpid(), 9)
 
-lsp.train(tagger, params, data, optimizer=optax.adam(0.1), state=state, max_steps={steps}, check_every=2,
-          callback=checkpoint, mesh=jax.make_mesh((jax.device_count(),), ("data",)))
+lsp.train(tagger, params, data, optimizer=optax.adam(0.1), state=state, max_steps={steps},
+          check_every=2, callback=checkpoint, mesh=jax.make_mesh((jax.device_count(),), ("data",)))
 """
     options = {"address": address, "folder": str(folder), "steps": steps, "die_at": die_at}
     return [run_script(script.format(rank=rank, **options), devices=1) for rank in range(2)]

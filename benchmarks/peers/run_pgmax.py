@@ -13,7 +13,8 @@ from pgmax import fgraph, fgroup, infer, vgroup
 
 def build(model):
     """A factor graph with one group for each `scopes_*` array, and its variables."""
-    variables = vgroup.NDVarArray(num_states=model["num_states"], shape=model["num_states"].shape)
+    counts = model["num_states"].astype(int)
+    variables = vgroup.NDVarArray(num_states=counts, shape=counts.shape)
     graph = fgraph.FactorGraph(variable_groups=variables)
     for name in (key for key in model if key.startswith("scopes_")):
         scopes = [[variables[int(i)] for i in row] for row in model[name]]

@@ -47,7 +47,8 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     seen, unseen = picture.reshape(-1, 3) - 0.5 + rng.normal(0, NOISE, (2, truth.size, 3))
     given = np.where(rng.random(truth.size) < HIDDEN, -1, truth)
     print(
-        f"Training on a noisy {shape[0]}x{shape[1]} photograph with {np.mean(given < 0):.0%} of its labels hidden."
+        f"Training on a noisy {shape[0]}x{shape[1]} photograph with {np.mean(given < 0):.0%} of "
+        "its labels hidden."
     )
 
     start = {"colour": np.zeros((3, CLASSES)), "bias": np.zeros(CLASSES)}

@@ -16,7 +16,10 @@ from latentsp.inference.infer import DEFAULT_SOLVER
 from latentsp.inference.status import StatusWarning
 
 EXIT_CODES = {"exact": 0, "bounded": 0, "infeasible": 3, "unconverged": 4, "no labelling found": 4}
-EXIT_HELP = "exit codes: 0 answered; 1 bad input; 2 bad usage; 3 infeasible; 4 unconverged or no labelling found"
+EXIT_HELP = (
+    "exit codes: 0 answered; 1 bad input; 2 bad usage; 3 infeasible; 4 unconverged or no "
+    "labelling found"
+)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -108,7 +108,8 @@ class BaseCRF(BaseEstimator):
         if self.task_loss is None:
             if self.temperature == 0:
                 raise ValueError(
-                    'temperature 0 needs a task_loss, such as "hamming": without one, zero weights are optimal'
+                    'temperature 0 needs a task_loss, such as "hamming": without one, zero '
+                    "weights are optimal"
                 )
             return None
         size = len(self.classes_)
@@ -155,7 +156,8 @@ class BaseCRF(BaseEstimator):
         rows, labels = self._rows(X), self._label_lists(X, y)
         if not rows or len(rows) != len(labels):
             raise ValueError(
-                f"X has {len(rows)} examples and y has {len(labels)}; they need the same number, at least 1"
+                f"X has {len(rows)} examples and y has {len(labels)}; they need the same number, "
+                "at least 1"
             )
         if sample_weight is not None and not np.any(np.asarray(sample_weight)):
             raise ValueError("every sample weight is zero, so there is nothing to learn")

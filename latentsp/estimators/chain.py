@@ -33,7 +33,8 @@ class ChainCRF(BaseCRF):
     string, boolean and numeric values. Each example of y is a list of labels.
 
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
-    >>> ChainCRF().fit(X, [["DET", "NOUN"], ["DET", None]]).predict([[{"word": "a"}, {"word": "owl"}]])
+    >>> tagger = ChainCRF().fit(X, [["DET", "NOUN"], ["DET", None]])
+    >>> tagger.predict([[{"word": "a"}, {"word": "owl"}]])
     [['DET', 'NOUN']]
     """
 

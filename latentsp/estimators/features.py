@@ -83,7 +83,8 @@ def encode_rows(
     for index, matrix in enumerate(matrices):
         if matrix.ndim != 2 or matrix.shape[1] != width:
             raise ValueError(
-                f"example {index}: expected features of shape (rows, {width or 'features'}); got {matrix.shape}"
+                f"example {index}: expected features of shape (rows, {width or 'features'}); got "
+                f"{matrix.shape}"
             )
         if not np.isfinite(matrix.data if sparse.issparse(matrix) else matrix).all():
             raise ValueError(f"example {index}: the features hold NaN or inf")

@@ -16,7 +16,8 @@ def node_rows(X: Any) -> list:
     for index, example in enumerate(X):
         if not isinstance(example, tuple | list) or len(example) not in (2, 3):
             raise ValueError(
-                f"example {index} must be (node features, edges) or (node features, edges, edge features)"
+                f"example {index} must be (node features, edges) or (node features, edges, edge "
+                "features)"
             )
     return [example[0] for example in X]
 
@@ -28,7 +29,8 @@ def edge_graph(index: int, size: int, edges: Any, states: int) -> Graph:
         raise ValueError(f"example {index}: {error}") from None
     if graph.groups["edges"].arity != 2:
         raise ValueError(
-            f"example {index}: edges must have shape (E, 2); got {np.shape(edges)}. Are they transposed?"
+            f"example {index}: edges must have shape (E, 2); got {np.shape(edges)}. Are they "
+            "transposed?"
         )
     return graph
 
@@ -105,7 +107,8 @@ class GridCRF(BaseCRF):
         for index, image in enumerate(X):
             if np.ndim(image) not in (2, 3):
                 raise ValueError(
-                    f"example {index} must have shape (height, width, features); got {np.shape(image)}"
+                    f"example {index} must have shape (height, width, features); got "
+                    f"{np.shape(image)}"
                 )
         return [np.reshape(image, (len(image) * len(image[0]), -1)) for image in X]
 
@@ -144,7 +147,7 @@ class GridCRF(BaseCRF):
     def predict(
         self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None
     ) -> Any:
-        """A (height, width) array of labels for each image. The options are `ChainCRF.predict`'s."""
+        """(height, width) labels for each image. The options are `ChainCRF.predict`'s."""
         indices = self._predict_indices(X, known, forbidden, joint)
         return [
             self.classes_[i].reshape(np.shape(image)[:2])

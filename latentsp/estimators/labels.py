@@ -49,7 +49,8 @@ def encode_labels(examples: Sequence[list], classes: np.ndarray) -> list[np.ndar
             for c in options(label):
                 if c not in index:
                     raise ValueError(
-                        f"example {number}, row {row}: the label {c!r} is not one of the fitted classes"
+                        f"example {number}, row {row}: the label {c!r} is not one of the fitted "
+                        "classes"
                     )
                 mask[row, index[c]] = True
         masks.append(mask)

@@ -15,16 +15,18 @@ from latentsp.graphs.graph import Graph
 from latentsp.inference import updates
 from latentsp.inference.batching import add_lane, drop_lane
 from latentsp.inference.counting import Counting
-from latentsp.inference.scores import Scores
 from latentsp.inference.loop import FixedPoint, Problem, converge
 from latentsp.inference.plan import Plan, make_plan
+from latentsp.inference.scores import Scores
 from latentsp.inference.semirings import finite, soft_maximum
 from latentsp.inference.updates import Arithmetic, Lambdas
 
 KRYLOV_SIZE = 30
 
 
-def _plan(graph: Graph, scores: Scores, counting: Counting, temperature: Array) -> tuple[Plan, Arithmetic]:
+def _plan(
+    graph: Graph, scores: Scores, counting: Counting, temperature: Array
+) -> tuple[Plan, Arithmetic]:
     plan = make_plan(graph, *add_lane((scores, counting, temperature)))
     return plan, Arithmetic(plan.temperature, None)
 
@@ -35,7 +37,7 @@ def _smoothly_normalised(lam: Lambdas) -> Lambdas:
 
 
 def unrolled(graph: Graph, problem: Problem) -> FixedPoint:
-    """Take `solver.unroll` plain sweeps. The backward pass stores about 2 √sweeps sets of messages."""
+    """Take `solver.unroll` plain sweeps. Gradients store about 2 √sweeps sets of messages."""
     total = problem.solver.unroll or 1
     plan, arithmetic = _plan(graph, problem.scores, problem.counting, problem.temperature)
     lam = updates.forbid_like_nodes(graph, plan, add_lane(lax.stop_gradient(problem.start)), 1)

@@ -73,8 +73,10 @@ class Elimination:
         order = choose_order(free, scopes, self.counts, set(last), max_bytes // 8)
         if len(order.variables) < len(free):
             raise TooLargeError(
-                f"the best elimination order found has width {order.width} or more and needs at least "
-                f"{order.entries * 8 / 2**30:.3g} GiB of memory; max_bytes allows {max_bytes / 2**30:.3g} GiB"
+                f"the best elimination order found has width {order.width} or more and needs at "
+                "least "
+                f"{order.entries * 8 / 2**30:.3g} GiB of memory; max_bytes allows "
+                f"{max_bytes / 2**30:.3g} GiB"
             )
         self.order, self.width = order.variables, order.width
         self.place = {variable: place for place, variable in enumerate(self.order)}
@@ -157,7 +159,8 @@ def small_host_model(
 ) -> HostModel:
     if isinstance(graph, Graph) and graph.num_variables > MAX_VARIABLES:
         raise TooLargeError(
-            f"elimination takes at most {MAX_VARIABLES:,} variables, whatever the width and memory; "
+            f"elimination takes at most {MAX_VARIABLES:,} variables, whatever the width and "
+            "memory; "
             f"this graph has {graph.num_variables:,}. On a forest, infer is exact"
         )
     return host_model(graph, potentials, evidence, max(max_bytes, DEFAULT_MAX_BYTES) // 32)

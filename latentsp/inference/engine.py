@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from latentsp.graphs.graph import UNARY, Graph
@@ -85,7 +84,7 @@ def solution_status(solution: Solution) -> Array:
 
 def cold_messages(graph: Graph, counting: CountingChoice, dtype: Any) -> Messages:
     shapes = {} if counting.is_exact else message_shapes(graph)
-    return Messages({layer: np.zeros(shape, dtype) for layer, shape in shapes.items()})
+    return Messages({layer: jnp.zeros(shape, dtype) for layer, shape in shapes.items()})
 
 
 def _counting(graph: Graph, settings: Settings, dtype: Any) -> Counting:
@@ -109,9 +108,9 @@ def solve(graph: Graph, scores: Scores, settings: Settings, messages: Messages) 
 
     start = messages.arrays or cold_messages(graph, settings.counting, dtype).arrays
     start = {layer: lax.stop_gradient(x).astype(dtype) for layer, x in start.items()}
-    problem = Problem(
-        scores, _counting(graph, settings, dtype), temperature, settings.solver, start
-    )
+    is_cold = jnp.array([jnp.all(finite(x) == 0) for x in messages.arrays.values()], bool).all()
+    counting = _counting(graph, settings, dtype)
+    problem = Problem(scores, counting, temperature, settings.solver, start, is_cold)
     if settings.solver.unroll:
         point = derivatives.unrolled(graph, problem)
     else:

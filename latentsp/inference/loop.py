@@ -26,8 +26,9 @@ from latentsp.inference.semirings import finite
 from latentsp.inference.solver import Solver
 from latentsp.inference.updates import Lambdas, Measurement
 
-# Sweeps in a block. Measuring costs about two, so blocks lengthen after the first few, and more when
-# no tolerance can stop the run early. They are odd, so that an oscillation of period two shows.
+# Sweeps in a block. Measuring costs about two, so blocks lengthen after the first few, and more
+# when no tolerance can stop the run early. They are odd, so that an oscillation of period two
+# shows.
 SHORTEST_BLOCK, LONGEST_BLOCK, FIXED_BUDGET_BLOCK = 5, 9, 25
 HOT = 0.1  # where annealing starts, as a share of the mean span of a table
 
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     temperature: Array
     solver: Solver
     start: Lambdas
+    is_cold: Array  # the start is all zeros, so annealing has nothing to spoil
 
 
 class FixedPoint(NamedTuple):
@@ -68,7 +70,7 @@ def _select(mask: Array, new: Any, old: Any) -> Any:
 def _anneal(
     plan: Plan, tolerance: Array, state: _State, now: Measurement, clock: Array
 ) -> tuple[Array, Array, Array]:
-    """The next block's temperature, whether annealing may yet start, and whether this is the end."""
+    """The next block's temperature, whether annealing may yet start, and whether to stop."""
     target, temperature = plan.temperature, state.next_temperature
     hot, eps = HOT * plan.scale, jnp.finfo(target.dtype).eps
     settled = now.residual <= jnp.sqrt(tolerance)
@@ -176,7 +178,6 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
     """Minimise over λ, from `problem.start`. Not differentiable: see `derivatives`."""
     plan = make_plan(graph, problem.scores, problem.counting, problem.temperature)
     lanes, dtype = num_lanes(problem), problem.temperature.dtype
-    is_cold = sum(lane_sum(abs(finite(x))) for x in problem.start.values()) == 0
 
     def each(value: Any, dtype: Any = dtype) -> Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (lanes,))
@@ -185,7 +186,7 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
     beliefs = {k: jnp.zeros((*x.shape[:2], lanes), dtype) for k, x in problem.scores.nodes.items()}
     temperature, infinite = each(plan.temperature), each(jnp.inf)
     point = FixedPoint(lam, beliefs, temperature, infinite, each(False, bool), each(0, jnp.int32))
-    may_anneal = each(is_cold | (plan.temperature == 0), bool)
+    may_anneal = each(problem.is_cold | (plan.temperature == 0), bool)
     no_change = jax.tree.map(jnp.zeros_like, lam)
     state = _State(
         point, no_change, infinite, infinite, infinite, temperature, each(0), each(1), may_anneal

@@ -64,7 +64,7 @@ def choose_order(
     last: Collection[int],
     limit: int,
 ) -> Order:
-    """The best of minimum degree, index order and randomised minimum fill, with `last` at the end."""
+    """The best of minimum degree, index order and randomised minimum fill, ending with `last`."""
     graph: Neighbours = {variable: set() for variable in variables}
     for scope in scopes:
         for variable in scope:

@@ -119,7 +119,7 @@ def _sample(
 
 
 def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int) -> Labelling:
-    """The k best labellings of a forest, best first. Past the last feasible one, scores are -inf."""
+    """The k best labellings of a forest, best first. If they run out, scores are -inf."""
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     if not graph.is_forest:
         raise ValueError("k_best needs a factor graph without cycles")
@@ -133,7 +133,7 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
 
 
 def _runner_up(graph: Graph, scores: Scores, allowed: Array, labels: Array) -> tuple[Array, Array]:
-    """Among the `allowed` labellings, whose best is `labels`: the next score, and a state it has."""
+    """The best `allowed` score after that of `labels`, and a state that sets it apart."""
     scores = scores.with_unary(jnp.where(allowed, scores.unary, -jnp.inf))
     regrets = forest.max_marginals(graph, scores).at[jnp.arange(len(labels)), labels].set(-jnp.inf)
     return labelling_score(graph, scores, labels) + regrets.max(), regrets.argmax()

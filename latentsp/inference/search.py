@@ -1,4 +1,4 @@
-"""Find a labelling that breaks no hard constraint: propagation and bounded backtracking, on the host.
+"""Find a feasible labelling on the host, by propagation and bounded backtracking.
 
 A variable's remaining states are the bits of an integer. The search branches on the variable with
 the fewest states for each conflict that its constraints have caused, and restarts now and then.

@@ -1,7 +1,7 @@
 """A lower temperature for the outputs than for the hidden variables.
 
-The entropy ε_y H(y) + ε_h H(h | y) equals ε_h H(y, h) − (ε_h − ε_y) H(y). Replacing the last term by
-its tangent leaves ordinary inference at ε_h, with (ε_h − ε_y) log b(y) added to the scores.
+The entropy ε_y H(y) + ε_h H(h | y) equals ε_h H(y, h) − (ε_h − ε_y) H(y). Replacing the last term
+by its tangent leaves ordinary inference at ε_h, with (ε_h − ε_y) log b(y) added to the scores.
 Repeating that only raises the value. It reaches the true one on a forest where every hidden subtree
 touches at most one output, and otherwise a local optimum.
 """
@@ -60,7 +60,7 @@ def sharpen(
     hidden: Array,
     messages: Messages,
 ) -> tuple[Array, Solution, Array]:
-    """The two-temperature value, with `settings` at ε_h; the last solution; and its (N, K) beliefs."""
+    """The two-temperature value, with `settings` at ε_h; the last solution; its beliefs."""
     dtype = scores.unary.dtype
     tables = {
         name: replace(own, values=jnp.broadcast_to(own.values, (group.size, *own.values.shape[1:])))

@@ -199,7 +199,10 @@ def load(path: PathLike, *, like: Any = None) -> Any:
                 if isinstance(manifest, dict) and manifest.get("format") == FORMAT:
                     if (version := manifest["version"]) == VERSION:
                         return _decode(manifest["value"], archive, like)
-                    problem = f"has format version {version}, and this release reads up to {VERSION}: a newer latentsp wrote it"
+                    problem = (
+                        f"has format version {version}, and this release reads up to {VERSION}: a "
+                        "newer latentsp wrote it"
+                    )
                 else:
                     problem = "is not a latentsp file"
         except _NeedsTemplate as error:

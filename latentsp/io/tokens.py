@@ -66,7 +66,8 @@ class Tokens:
             if not is_integer or not low <= int(word) <= high:
                 limit = "the limit of " if is_integer and int(word) > high >= 2**16 else ""
                 self.fail(
-                    f"{what}: expected an integer from {low} to {limit}{high:,}; found {word[:40]!r}",
+                    f"{what}: expected an integer from {low} to {limit}{high:,}; found "
+                    f"{word[:40]!r}",
                     self.position - count + offset,
                 )
         return [int(word) for word in words]

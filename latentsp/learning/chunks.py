@@ -42,7 +42,8 @@ class Chunked:
             return dataset(graphs, inputs, [self.labels[i] for i in filled], weights)
         except ValueError as error:
             raise ValueError(
-                f"in the chunk that starts at example {ids[0]}, counting examples of its shape: {error}"
+                f"in the chunk that starts at example {ids[0]}, counting examples of its shape: "
+                f"{error}"
             ) from None
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
@@ -58,7 +59,8 @@ class Chunked:
                     break
                 if size == 1 and needed > self.max_bytes:
                     raise ValueError(
-                        f"example {ids[0]} alone needs {needed:,} bytes; max_bytes is {self.max_bytes:,}"
+                        f"example {ids[0]} alone needs {needed:,} bytes; max_bytes is "
+                        f"{self.max_bytes:,}"
                     )
                 size = max(1, fitting)
             sizes.append(size)

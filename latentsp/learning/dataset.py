@@ -1,7 +1,7 @@
 """Data sets: examples stacked by shape, and padded in buckets of similar size.
 
-A *batch* holds examples whose inputs have one shape; the model is mapped over each. A *bucket* holds
-batches whose graphs are padded to one shape; inference is mapped over each.
+A *batch* holds examples whose inputs have one shape; the model is mapped over each. A *bucket*
+holds batches whose graphs are padded to one shape; inference is mapped over each.
 """
 
 import math
@@ -143,7 +143,8 @@ def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
         sizes = {np.shape(leaf)[0] if np.ndim(leaf) else -1 for leaf in jax.tree.leaves(inputs)}
     if len(sizes) != 1 or min(sizes) < 1:
         raise ValueError(
-            "inputs must be a non-empty list of examples, or arrays that share a leading axis of examples"
+            "inputs must be a non-empty list of examples, or arrays that share a leading axis of "
+            "examples"
         )
     size = sizes.pop()
     for name, values in {"graphs": graphs, "labels": labels, "weights": weights}.items():
@@ -166,7 +167,8 @@ def check_weights(weights: Any, size: int) -> Index:
         raise ValueError(f"weights must have shape ({size},); got {weights.shape}")
     if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.inf)))).size:
         raise ValueError(
-            f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not negative"
+            f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not "
+            "negative"
         )
     return weights
 
@@ -238,7 +240,7 @@ def as_mask(labels: Index, states: int) -> Index:
 
 
 def _partition(groups: list[list[_Example]]) -> list[list[list[_Example]]]:
-    """Cut the groups, sorted by size, into the buckets that cost least in padding and compilation."""
+    """Cut the groups, sorted by size, into the buckets cheapest to pad and compile."""
 
     def work(group: list[_Example]) -> int:
         return min(sum(map(math.prod, group[0].graph.shapes.values())), 2**40)

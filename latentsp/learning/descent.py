@@ -72,7 +72,7 @@ def run(
     last_step: Array,
     capacity: int,
 ) -> tuple[Progress, Array]:
-    """Go on until `last_step` has its value, at most `capacity` steps away. Returns the new values."""
+    """Go on until `last_step` has its value. Returns the new values, at most `capacity`."""
     first = progress.step + 1
 
     def one_evaluation(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:

@@ -1,8 +1,8 @@
 """The default stepper: L-BFGS that accepts only steps which lower the objective.
 
 Optax's L-BFGS keeps pairs of negative curvature, takes the last step of a failed line search, and
-has no orthant-wise form, so this one is written out. When no step helps, it takes a *null step*: the
-weights stay, and the messages get more sweeps. At temperature 0 the objective has kinks, so it
+has no orthant-wise form, so this one is written out. When no step helps, it takes a *null step*:
+the weights stay, and the messages get more sweeps. At temperature 0 the objective has kinks, so it
 minimises a sequence of smoothed ones, and evaluates the true one only to report it.
 """
 
@@ -134,7 +134,9 @@ class Lbfgs:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(params))
         history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
         moves, changes = full((2, history, size), 0)
-        return Memory(moves, changes, full(history, 0), full((), 0, np.int32), _new_counters(full((), 1)))
+        return Memory(
+            moves, changes, full(history, 0), full((), 0, np.int32), _new_counters(full((), 1))
+        )
 
     def begin(self, params: Any, memory: Memory) -> Search:
         zeros, tries, phase = (
@@ -226,8 +228,8 @@ class Lbfgs:
             direction = jnp.where((_flat(params) == 0) & (direction * steepest >= 0), 0, direction)
 
         rejected = (phase == TRIAL) & ~accepted
-        # Towards the minimum of a parabola, by a power of two. Its products are exact, so every copy
-        # that XLA makes of the trial point agrees, and a resumed run repeats it to the bit.
+        # Towards the minimum of a parabola, by a power of two. Its products are exact, so every
+        # copy that XLA makes of the trial point agrees, and a resumed run repeats it to the bit.
         ideal = slope / (2 * (gain + slope))
         shrink = jnp.where(ideal > 0.35, 0.5, jnp.where(ideal > 0.18, 0.25, 0.125))
         below_rounding = ~(-slope > jnp.finfo(value.dtype).eps * abs(old.recent[0]))

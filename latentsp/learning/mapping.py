@@ -72,7 +72,7 @@ def map_bucket(
     prepare: Callable[[Batch, Any], Any],
     finish: Callable[[Graph, dict, Any], Any],
 ) -> list[Any]:
-    """For each batch, the stacked results of `finish(graph, potentials, prepare(example, carried))`.
+    """For each batch, the stacked `finish(graph, potentials, prepare(example, carried))`.
 
     `prepare` sees one example of a batch with its slice of `carried`, and returns values in the
     bucket's shapes.

@@ -1,8 +1,9 @@
 """Choose a minibatch with fixed shapes and no stored order.
 
 An epoch interleaves the batches of a data set in proportion to their sizes, and a minibatch is the
-next stretch of it. Within a batch, examples come in a new random order each epoch. The choice depends
-on the key and the step alone, so it survives a restart and a change in the number of devices.
+next stretch of it. Within a batch, examples come in a new random order each epoch. The choice
+depends on the key and the step alone, so it survives a restart and a change in the number of
+devices.
 """
 
 from typing import NamedTuple

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from latentsp.graphs.graph import Graph
+from latentsp.inference.solver import Messages
 from latentsp.inference.status import Status, flag, worst
 from latentsp.learning import minibatch, sharding
 from latentsp.learning.dataset import Batch, Bucket, Dataset
@@ -47,9 +48,8 @@ class Objective:
     def cold_store(self, data: Dataset) -> Store:
         def zeros(bucket: Bucket, batch: Batch) -> Any:
             criterion = self.criteria[data.buckets.index(bucket)]
-            cold = cold_messages(
-                bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float)
-            )
+            halves = bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float)
+            cold = jax.eval_shape(lambda: cold_messages(*halves))
             return (
                 jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
                 if self.keep_messages
@@ -201,9 +201,7 @@ def _bucket_terms(
 
     def finish(graph: Graph, potentials: dict, prepared: tuple) -> Term:
         extras, labels, messages = prepared
-        messages = messages or cold_messages(
-            graph, criterion, bucket.is_complete, jnp.result_type(float)
-        )
+        messages = messages or (Messages({}), Messages({}))
         return term(graph, potentials, extras, labels, criterion, messages, bucket.is_complete)
 
     return map_bucket(bucket, model, params, key, stored, prepare, finish)

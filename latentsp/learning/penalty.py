@@ -1,4 +1,4 @@
-"""The regulariser (C / p) ‖w‖_p^p. For p = 1, steps stay within an orthant, which gives exact zeros."""
+"""The regulariser (C / p) ‖w‖_p^p. For p = 1, steps stay in an orthant, giving exact zeros."""
 
 from typing import Any
 

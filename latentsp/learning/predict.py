@@ -116,11 +116,13 @@ def _predict(
     for name, values in {"evidence": evidence, "hidden": hidden}.items():
         if values is not None and len(values) != len(data):
             raise ValueError(
-                f"{name} must have one entry for each of the {len(data)} examples; got {len(values)}"
+                f"{name} must have one entry for each of the {len(data)} examples; got "
+                f"{len(values)}"
             )
     mesh = sharding.local_mesh(mesh)
     masks = sharding.map_batches(
-        lambda bucket, batch: sharding.deal(_stack_masks(bucket, batch, evidence, hidden), mesh), data
+        lambda bucket, batch: sharding.deal(_stack_masks(bucket, batch, evidence, hidden), mesh),
+        data,
     )
     dealt, params = sharding.deal_dataset(data, mesh), sharding.replicate(params, mesh)
     answers: list = [None] * len(data)

@@ -109,7 +109,7 @@ def deal_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
 
 
 def spread(function: Callable, mesh: Mesh | None, data: Dataset) -> Callable:
-    """Run `function(data, by_example, common) -> (by_example, common)` on each device's examples."""
+    """Run `function(data, by_example, common) -> (by_example, common)` on each device."""
     if mesh is None:
         return function
     layout = with_batches(data, map_batches(lambda *_: P(AXIS), data), lambda _: P())

@@ -93,7 +93,8 @@ def host_evaluator(run: Run, data: Any) -> Callable[[Request, Progress], Result 
         return None
     if not isinstance(data, Dataset | Chunked | Iterator):
         raise TypeError(
-            "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data sets; "
+            "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
+            "sets; "
             f"got {type(data).__name__}"
         )
     if not isinstance(data, Dataset) and run.trainer.batch_size is not None:

@@ -26,7 +26,8 @@ class SparseRows:
     def __matmul__(self, weights: Array) -> Array:
         if len(weights) != self.num_columns:
             raise ValueError(
-                f"sparse features have {self.num_columns} columns, but the weights have {len(weights)} rows"
+                f"sparse features have {self.num_columns} columns, but the weights have "
+                f"{len(weights)} rows"
             )
         rows = (
             jnp.asarray(weights)

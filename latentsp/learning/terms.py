@@ -187,7 +187,8 @@ def term(
         same_numbers = jax.tree.leaves(
             jax.tree.map(jnp.array_equal, criterion.free.counting, criterion.clamped.counting)
         )
-        # With no label the two problems are one, even if they were swept a different number of times.
+        # With no label the two problems are one, even if they were swept a different number of
+        # times.
         value = jnp.where(
             jnp.array([_unlabelled(graph, labels).all(), *same_numbers]).all(), 0, value
         )

@@ -162,7 +162,8 @@ def train(
         )
     elif evaluate or validation is not None or callback or progress:
         raise ValueError(
-            "streams, several processes, validation, callbacks and progress need the host: call train outside jit and vmap"
+            "streams, several processes, validation, callbacks and progress need the host: call "
+            "train outside jit and vmap"
         )
     else:
         fit = _fit(run, *run.compiled(run.progress, run.start.step + max_steps, max_steps + 1))

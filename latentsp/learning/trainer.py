@@ -202,8 +202,9 @@ def _refill(template: Any, leaves: tuple[Array, ...]) -> Any:
     expected, structure = jax.tree.flatten(template)
     if [x.shape for x in expected] != [jnp.shape(x) for x in leaves]:
         return None
-    return jax.tree.unflatten(structure, [
-        jnp.asarray(new, old.dtype) for new, old in zip(leaves, expected, strict=True)])
+    return jax.tree.unflatten(
+        structure, [jnp.asarray(new, old.dtype) for new, old in zip(leaves, expected, strict=True)]
+    )
 
 
 class Run:
