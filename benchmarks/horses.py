@@ -2,7 +2,7 @@
 
 Images 0 to 199 train and the other 128 test, all resampled to 40×48. Three 3×3 convolutions of 12
 channels over colour and position give the unaries, and a weight for each edge of the grid. Adam,
-600 minibatches of 8. The likelihood takes five sweeps a step; the marginal loss unrolls five, in
+400 minibatches of 8. The likelihood takes five sweeps a step; the marginal loss unrolls five, in
 training and in prediction.
 """
 
@@ -82,7 +82,7 @@ def run(context: Context) -> Iterator[str]:
             unrolled,
         ),
     }
-    adam, rows = schedule(600, 1e-2), []
+    adam, rows = schedule(400, 1e-2), []
     figure = Figure(figsize=(9, 5), layout="constrained")
     columns = figure.subplots(3, 5).T
     for axes, (name, (model, graph, options, solver)) in zip(

@@ -6,13 +6,15 @@ Times cover features and training. PyStruct runs its own example's
 settings (one-slack SVM, C = 0.1), with AD3 for inference.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.linalg import block_diag
 
 import latentsp as lsp
 from benchmarks.harness import NOT_RUN, Context, accuracy, hide, run_peer, table, timed
+
+COLOURS = 6  # five, and the black that pads the stored arrays
 
 
 def load(context: Context) -> list[tuple[list, list]]:
@@ -31,52 +33,44 @@ def load(context: Context) -> list[tuple[list, list]]:
     return splits
 
 
+@functools.cache
+def lattice(shape: tuple[int, int]) -> lsp.Graph:
+    """A grid with one group of edges: the horizontal ones, then the vertical ones."""
+    pixel = np.arange(shape[0] * shape[1]).reshape(shape)
+    ends = (pixel[:, :-1], pixel[:, 1:]), (pixel[:-1], pixel[1:])
+    edges = np.concatenate([np.stack(pair, -1).reshape(-1, 2) for pair in ends])
+    return lsp.factor_graph(np.full(pixel.size, 11), {"edges": edges})
+
+
 def features(colours: np.ndarray) -> dict[str, np.ndarray]:
     framed = np.pad(colours, 1, constant_values=colours[0, 0])  # the corner is background
     patches = np.lib.stride_tricks.sliding_window_view(framed, (3, 3)).reshape(-1, 9)
-    x = {
-        "unary": np.eye(colours.max(initial=5) + 1, dtype=np.float32)[patches].reshape(
-            len(patches), -1
-        )
+    edges = lattice(colours.shape).scopes["edges"]
+    ends = colours.ravel()[edges] + COLOURS * (np.diff(edges) > 1)  # vertical edges count apart
+    return {
+        "unary": np.eye(COLOURS, dtype=np.float32)[patches].reshape(len(patches), -1),
+        "edges": np.eye(2 * COLOURS, dtype=np.float32)[ends].reshape(len(edges), -1),
     }
-    for name, edges in lsp.grid(colours.shape, 11).scopes.items():
-        x[name] = np.eye(6, dtype=np.float32)[colours.ravel()[edges]].reshape(len(edges), 12)
-    return x
 
 
 def grids(images: list[np.ndarray], labels: list[np.ndarray] | None = None) -> object:
-    return lsp.dataset(
-        [lsp.grid(x.shape, 11) for x in images],
-        list(map(features, images)),
-        labels,
-        pad_inputs=True,
-    )
+    graphs = [lattice(x.shape) for x in images]
+    return lsp.dataset(graphs, list(map(features, images)), labels, pad_inputs=True)
 
 
-def fit(images: list[np.ndarray], labels: list[np.ndarray], **options: object) -> object:
-    start = {
-        "unary": np.zeros((54, 11)),
-        "horizontal": np.zeros((12, 11, 11)),
-        "vertical": np.zeros((12, 11, 11)),
-    }
-    return lsp.train(
-        lsp.linear,
-        start,
-        grids(images, labels),
-        **({"regularization": 0.1, "max_steps": 25, "sweeps_per_step": 5} | options),
-    )
+def fit(images: list[np.ndarray], labels: list[np.ndarray]) -> object:
+    start = {"unary": np.zeros((9 * COLOURS, 11)), "edges": np.zeros((4 * COLOURS, 11, 11))}
+    options = {"regularization": 0.1, "max_steps": 25, "sweeps_per_step": 5}
+    return lsp.train(lsp.linear, start, grids(images, labels), **options)
 
 
 def pystruct(python: str, splits: list[tuple[list, list]]) -> list[str]:
     arrays = {}
     for split, (images, labels) in zip(("train", "test"), splits, strict=True):
         for i, (image, y) in enumerate(zip(images, labels, strict=True)):
-            x, scopes = features(image), lsp.grid(image.shape, 11).scopes
-            arrays[f"{split}_{i}_nodes"], arrays[f"{split}_{i}_labels"] = x["unary"], y
-            arrays[f"{split}_{i}_edges"] = np.concatenate(
-                [scopes["horizontal"], scopes["vertical"]]
-            )
-            arrays[f"{split}_{i}_edge_features"] = block_diag(x["horizontal"], x["vertical"])
+            x, edges = features(image), lattice(image.shape).scopes["edges"]
+            parts = {"nodes": x["unary"], "edges": edges, "edge_features": x["edges"], "labels": y}
+            arrays |= {f"{split}_{i}_{name}": part for name, part in parts.items()}
     result = run_peer(python, "run_pystruct.py", **arrays)
     return [f"{result['accuracy']:.2%}", f"{result['seconds']:.1f}"]
 

@@ -2,8 +2,8 @@
 
 The public `infer` under `jit`, on a 64×64 grid given as an edge list with one random table for each
 edge, and on Cora's citation graph. A batch varies the unaries under `vmap`. Each time is a whole
-call with `tolerance=0`, set-up included, divided by its sweeps (200 for latentsp, 40 for PGMax);
-the best of two rounds of repeats, taken in turn with the peer. PGMax 0.6.1 runs on jax 0.7.2.
+call with `tolerance=0`, set-up included, divided by its sweeps (200 for latentsp, 30 for PGMax),
+and is the best of eight calls, or of two in a batch. PGMax 0.6.1 runs on jax 0.7.2.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ import numpy as np
 import latentsp as lsp
 from benchmarks.harness import NOT_RUN, Context, fastest, pgmax, table, timed
 
-SWEEPS, PEER_SWEEPS = 200, 40
+SWEEPS, PEER_SWEEPS = 200, 30
 
 
 def problem(edges: np.ndarray, states: int, batch: tuple[int, ...], scale: float = 1.0) -> tuple:
@@ -49,28 +49,16 @@ def per_sweep(
     _, compilation = timed(function, 1.0, lsp.Solver(1, 0.0))
     repeats = 2 if potentials["unary"].ndim == 3 else 8
     for temperature in temperatures:
-        ours, theirs = [], []
-        for _ in range(2):
-            ours.append(fastest(repeats, function, temperature, lsp.Solver(SWEEPS, 0.0)) / SWEEPS)
-            if context.pgmax:
-                result = pgmax(
-                    context.pgmax,
-                    graph,
-                    potentials,
-                    temperature=temperature,
-                    sweeps=[PEER_SWEEPS],
-                    repeats=repeats // 2,
-                )
-                theirs.append(result["seconds"][0] / PEER_SWEEPS)
-        peer = (
-            [f"{1e3 * min(theirs):.2f}", f"{min(theirs) / min(ours):.1f}×"]
-            if theirs
-            else [NOT_RUN] * 2
-        )
+        ours = fastest(repeats, function, temperature, lsp.Solver(SWEEPS, 0.0)) / SWEEPS
+        peer = [NOT_RUN] * 2
+        if context.pgmax:
+            options = {"temperature": temperature, "sweeps": [PEER_SWEEPS], "repeats": repeats}
+            theirs = pgmax(context.pgmax, graph, potentials, **options)["seconds"][0] / PEER_SWEEPS
+            peer = [f"{1e3 * theirs:.2f}", f"{theirs / ours:.1f}×"]
         yield [
             name,
             "sum" if temperature else "max",
-            f"{1e3 * min(ours):.3f}",
+            f"{1e3 * ours:.3f}",
             *peer,
             f"{compilation:.1f}",
         ]
@@ -78,7 +66,7 @@ def per_sweep(
 
 def equal_accuracy(context: Context, edges: np.ndarray) -> str:
     graph, potentials = problem(edges, 8, (), scale=0.7)
-    function, budgets = compiled(graph, potentials, "bethe"), [2, 3, 4, 6, 8, 12, 16, 24, 32]
+    function, budgets = compiled(graph, potentials, "bethe"), [2, 3, 4, 6, 8, 12, 20]
     target = function(1.0, lsp.Solver(500, 1e-6))
     enough = next(
         n for n in budgets if abs(function(1.0, lsp.Solver(n, 0.0)) - target).max() < 1e-3

@@ -4,6 +4,7 @@ Arrays here are (rows, *states, *lanes): see `batching` for the optional last ax
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -50,6 +51,12 @@ def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
     """t · logsumexp(x / t) for t ≥ 0, keeping the axis, with finite gradients throughout."""
     top, t = peak(x, axis), _usable(temperature, x)
     return _score_of(summed(_weights(x, top, t), axis), top, t)
+
+
+def through_weights(linear: Callable[[Array], Array], x: Array, temperature: Array) -> Array:
+    """t · log linear(exp(x / t)), with one shift for all states, so small results underflow."""
+    top, t = peak(x), _usable(temperature, x)
+    return _score_of(linear(_weights(x, top, t)), top, t)
 
 
 def softmax(x: Array, temperature: Array) -> Array:

@@ -2,15 +2,20 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from latentsp.graphs.graph import UNARY, Axes
-from latentsp.inference.semirings import Semiring
+from latentsp.inference.batching import any_in_batch
+from latentsp.inference.elementary import largest
+from latentsp.inference.semirings import MaxPlus, Probabilities, Semiring, through_weights
 from latentsp.inference.tables import Child, Incoming, Layout, Table
 from latentsp.pytree import pytree, static
+
+MAX_MULTIPLIED = 64  # up to this many states, a matrix product beats a scan
 
 
 @pytree
@@ -74,6 +79,36 @@ def _total(factor: "Banded | Counts", ring: Semiring, incoming: Incoming, layout
     return ring.total(ring.times(own, factor.message(ring, others, layout, layout[UNARY][0])), 1)
 
 
+def _far_by_scans(ring: Semiring, cutoff: int, x: Array) -> Array:
+    """For each state, the total of those at least `cutoff` away, from running totals."""
+
+    def accumulate(total: Array, entry: Array) -> tuple[Array, Array]:
+        total = ring.plus(total, entry[:, None])
+        return total, total[:, 0]
+
+    start, by_state = jnp.full_like(x[:, :1], ring.zero), jnp.moveaxis(x, 1, 0)
+    below, above = (
+        jnp.moveaxis(lax.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
+        for reverse in (False, True)
+    )
+    return ring.plus(_shift(below, cutoff, ring.zero), _shift(above, -cutoff, ring.zero))
+
+
+def _far_quickly(ring: Semiring, cutoff: int, x: Array) -> Array:
+    """`_far_by_scans`. On scores it errs, but harmlessly if near is never worse than far."""
+    if isinstance(ring, MaxPlus):
+        return jnp.broadcast_to(largest(x), x.shape)
+    a, b = np.indices((x.shape[1],) * 2)
+    is_far = (abs(a - b) >= cutoff).astype(x.dtype)
+
+    def total(weights: Array) -> Array:
+        return jnp.dot(weights.swapaxes(1, -1), is_far, precision="highest").swapaxes(1, -1)
+
+    return (
+        total(x) if isinstance(ring, Probabilities) else through_weights(total, x, ring.temperature)
+    )
+
+
 @pytree
 class Banded:
     """Pairs scored by the distance between their states."""
@@ -81,26 +116,22 @@ class Banded:
     values: Array  # (rows or 1, cutoff + 1, *lanes); the last entry holds for all greater distances
 
     def message(self, ring: Semiring, others: Incoming, layout: Layout, target: Child) -> Array:
-        x = others[UNARY][:, 0]
-        cutoff = self.values.shape[1] - 1
-        # Running totals from both ends give the far states without subtracting the near ones.
-        start = jnp.full_like(ring.plus(x[:, :1], x[:, :1]), ring.zero)
-
-        def accumulate(total: Array, entry: Array) -> tuple[Array, Array]:
-            total = ring.plus(total, entry[:, None])
-            return total, total[:, 0]
-
-        by_state = jnp.moveaxis(x, 1, 0)
-        below, above = (
-            jnp.moveaxis(lax.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
-            for reverse in (False, True)
+        x, cutoff = others[UNARY][:, 0], self.values.shape[1] - 1
+        if x.shape[1] > MAX_MULTIPLIED and not isinstance(ring, MaxPlus):
+            far = _far_by_scans(ring, cutoff, x)
+        elif isinstance(ring, Probabilities):
+            far = _far_quickly(ring, cutoff, x)
+        else:
+            repels = any_in_batch(self.values < self.values[:, -1:])
+            exact, quick = (
+                functools.partial(f, ring, cutoff) for f in (_far_by_scans, _far_quickly)
+            )
+            far = lax.cond(repels, jax.checkpoint(exact), jax.checkpoint(quick), x)
+        near = (
+            ring.times(_shift(x, d, ring.zero), self.values[:, abs(d), None])
+            for d in range(1 - cutoff, cutoff)
         )
-        shifted = dict.fromkeys(range(1 - cutoff, cutoff), x) | {cutoff: below, -cutoff: above}
-        terms = (
-            ring.times(_shift(source, d, ring.zero), self.values[:, abs(d), None])
-            for d, source in shifted.items()
-        )
-        return ring.plus(*terms)
+        return ring.plus(*near, ring.times(far, self.values[:, -1:]))
 
     def messages(self, ring: Semiring, incoming: Incoming, layout: Layout) -> Array:
         ends = ({UNARY: incoming[UNARY][:, j, None]} for j in (1, 0))

@@ -47,8 +47,8 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
         tokens.fail(f"variables × the largest state count exceeds the limit of {MAX_ENTRIES:,}")
 
     tables: dict[Scope, np.ndarray] = {}
+    scale = math.log(log_base) if _holds_logs(path) else None
     for index, scope in enumerate(_read_scopes(tokens, counts)):
-        scale = math.log(log_base) if _holds_logs(path) else None
         table = _read_table(tokens, index, [counts[i] for i in scope], scale)
         # One order of axes for each set of variables, and no axis for a variable with one state.
         order = sorted(range(len(scope)), key=lambda j: (-counts[scope[j]], scope[j]))
