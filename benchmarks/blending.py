@@ -1,8 +1,8 @@
 """Blending against converged inference.
 
-The second-order Word50-style model on its first 500 words, with uniform counting, temperature 1 and
-full-batch Adam at one constant rate, so the objective is the dual that both runs minimise. The
-target is what 20 sweeps a step reach in 60 steps. Compilation is not counted.
+The fully connected yeast model, without dropout, with uniform counting and full-batch Adam at one
+constant rate, so the objective is the dual that both runs minimise. The target is what 20 sweeps a
+step reach in 100 steps. Compilation is not counted.
 """
 
 import time
@@ -14,18 +14,16 @@ from matplotlib.figure import Figure
 
 import latentsp as lsp
 from benchmarks.harness import Context, table
-from benchmarks.networks import init_mlp
-from benchmarks.sequences import model, with_tables, words
-from benchmarks.word50 import make_words
+from benchmarks.multilabel import load, model, untrained
 
 
 def run(context: Context) -> Iterator[str]:
-    (x, y), _ = make_words(context)
-    data, start, adam = (
-        words(x[:500], y[:500], 2),
-        with_tables(init_mlp([400, 128, 26]), 2),
-        optax.adam(3e-3),
-    )
+    x, y, _, _ = load(context, "yeast")
+    graph, start = untrained(x, y, connected=True)
+    data, adam = lsp.dataset(graph, x, y), optax.adam(1e-2)
+
+    def without_dropout(params: dict, x: np.ndarray) -> dict:
+        return model(params, x, None)
 
     def curve(sweeps: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
         clock = []
@@ -37,7 +35,7 @@ def run(context: Context) -> Iterator[str]:
         }
         began = time.perf_counter()
         fit = lsp.train(
-            model,
+            without_dropout,
             start,
             data,
             sweeps_per_step=sweeps,
@@ -48,7 +46,7 @@ def run(context: Context) -> Iterator[str]:
         return np.array(clock) - began, np.asarray(fit.objective[1:])
 
     curve(1, 2)
-    curves = {20: curve(20, 60), 1: curve(1, 120)}
+    curves = {20: curve(20, 100), 1: curve(1, 200)}
     figure, rows = Figure(figsize=(5, 3.5), layout="constrained"), []
     ax = figure.subplots()
     for sweeps, (seconds, values) in curves.items():

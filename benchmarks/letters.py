@@ -3,6 +3,7 @@
 A 20×40 image with five labels; intensity is label − 2 plus noise uniform in ±2. Ten training and
 ten test images, features (intensity, 1), one symmetric table, C = 0.1. The table uses the defaults.
 The plot is one draw of at most 40 steps, with the Hamming task loss below temperature 1.
+That stops temperature 0 before its smoothing has cooled.
 """
 
 from collections.abc import Iterator

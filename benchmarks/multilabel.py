@@ -25,49 +25,32 @@ def model(params: dict, x: jax.Array, key: jax.Array | None) -> dict:
     }
 
 
+def load(context: Context, name: str) -> tuple[np.ndarray, ...]:
+    """Standardised features and labels, to train and to test."""
+    data = context.load(f"{name}/{name}.npz")
+    mean, spread = data["x_train"].mean(0), data["x_train"].std(0)
+    x, x_test = ((data[key] - mean) / spread for key in ("x_train", "x_test"))
+    return x, data["y_train"], x_test, data["y_test"]
+
+
+def untrained(x: np.ndarray, y: np.ndarray, connected: bool) -> tuple[lsp.Graph, dict]:
+    edges = list(itertools.combinations(range(y.shape[1]), 2)) if connected else []
+    start = {"network": init_mlp([x.shape[1], 128, y.shape[1]]), "edges": np.zeros(len(edges))}
+    return lsp.factor_graph([2] * y.shape[1], {"edges": edges}), start
+
+
 def run(context: Context) -> Iterator[str]:
-    rows = []
-    for name in "yeast", "scene":
-        data = context.load(f"{name}/{name}.npz")
-        x, x_test = (
-            (data[k] - data["x_train"].mean(0)) / data["x_train"].std(0)
-            for k in ("x_train", "x_test")
+    options = {"batch_size": 64, "sweeps_per_step": 3, **schedule(1000, 1e-2)}
+    strengths, solver, rows = {"network": 5.0, "edges": 1.0}, lsp.Solver(100, 1e-3), []
+    for name, connected in itertools.product(["yeast", "scene"], [False, True]):
+        x, y, x_test, y_test = load(context, name)
+        graph, start = untrained(x, y, connected)
+        fit = lsp.train(model, start, lsp.dataset(graph, x, y), regularization=strengths, **options)
+        test = lsp.dataset(graph, x_test)
+        best, likeliest = (
+            lsp.predict(model, fit.params, test, joint=joint, solver=solver) == y_test
+            for joint in (True, False)
         )
-        size = data["y_train"].shape[1]
-        for edges in [], list(itertools.combinations(range(size), 2)):
-            graph = lsp.factor_graph([2] * size, {"edges": edges})
-            start = {"network": init_mlp([x.shape[1], 128, size]), "edges": np.zeros(len(edges))}
-            options = {
-                "batch_size": 64,
-                "sweeps_per_step": 3,
-                "regularization": {"network": 5.0, "edges": 1.0},
-            }
-            fit = lsp.train(
-                model,
-                start,
-                lsp.dataset(graph, x, data["y_train"]),
-                **options,
-                **schedule(1000, 1e-2),
-            )
-            best, likeliest = (
-                np.array(
-                    lsp.predict(
-                        model,
-                        fit.params,
-                        lsp.dataset(graph, x_test),
-                        joint=joint,
-                        solver=lsp.Solver(100, 1e-3),
-                    )
-                )
-                == data["y_test"]
-                for joint in (True, False)
-            )
-            rows.append(
-                [
-                    name,
-                    "all pairs" if edges else "none",
-                    f"{best.all(1).mean():.1%}",
-                    f"{1 - likeliest.mean():.4f}",
-                ]
-            )
+        scores = f"{best.all(1).mean():.1%}", f"{1 - likeliest.mean():.4f}"
+        rows.append([name, "all pairs" if connected else "none", *scores])
     yield table(["data", "edges", "exact match", "Hamming loss"], rows)

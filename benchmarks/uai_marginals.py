@@ -2,7 +2,7 @@
 
 Every model with a valid published partition function, with the default solver. Cells give the mean
 over a family of the marginals' mean total-variation error, the seconds of a compiled call, and how
-many converged.
+many converged. A dash in place of an error means no published marginals, or NaN from PGMax.
 PGMax runs 200 sweeps with damping 0.5, on the pairwise models with one state count and no evidence.
 """
 

@@ -348,3 +348,12 @@ def test_bad_training_arguments_are_named():
         jax.jvp(
             lambda c: lsp.train(tagger, zeros(), data, regularization=c).objective, (1.0,), (1.0,)
         )
+
+
+def test_prediction_can_sum_hidden_variables_out():
+    params, (inputs, _) = lsp.perturb(jax.random.key(1), zeros(), scale=1.0), noisy_examples(SIZES)
+    hidden = [np.arange(size) >= 2 for size in SIZES]
+    predicted = lsp.predict(tagger, params, chain_data(), hidden=hidden)
+    for x, mask, labels in zip(inputs, hidden, predicted, strict=True):
+        exact = lsp.exact(lsp.chain(len(x), 3), tagger(params, x), hidden=mask)
+        assert labels.tolist() == exact.labels.tolist()

@@ -5,8 +5,10 @@ Usage: run_pystruct.py DATA.npz RESULT.npz
 
 import sys
 import time
+import warnings
 
 import numpy as np
+from numpy.exceptions import VisibleDeprecationWarning
 from pystruct.learners import OneSlackSSVM
 from pystruct.models import EdgeFeatureGraphCRF
 
@@ -22,6 +24,7 @@ def examples(arrays, split):
 
 
 def main(source, target):
+    warnings.simplefilter("ignore", VisibleDeprecationWarning)
     arrays = dict(np.load(source))
     learner = OneSlackSSVM(
         EdgeFeatureGraphCRF(inference_method="ad3"), inference_cache=50, C=0.1, tol=0.1

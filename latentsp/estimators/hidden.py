@@ -107,9 +107,8 @@ class HiddenCRF(ClassifierMixin, ChainCRF):
         ]
         graphs, inputs = [], []
         for index, (graph, x, own) in enumerate(zip(given, rows, features, strict=True)):
-            roots = np.flatnonzero(
-                graph.depth == 0
-            )  # join the components by edges with no features
+            # Join the components by edges with no features.
+            roots = np.flatnonzero(graph.depth == 0)
             edges = np.concatenate([graph.scopes["edges"], np.stack([roots[:-1], roots[1:]], 1)])
             graphs.append(
                 graph if len(roots) == 1 else edge_graph(index, x.shape[0], edges, self._num_states)

@@ -90,6 +90,11 @@ def _anneal(
     return jnp.where(begin, hot, cooler), state.may_anneal & ~begin, done
 
 
+def _widest(graph: Graph) -> int:
+    """The most variables of one factor that are updated together; at least 2."""
+    return max([2, *(group.arity for group in graph.groups.values() if group.is_wide)])
+
+
 def _relax(
     graph: Graph,
     plan: Plan,
@@ -102,10 +107,8 @@ def _relax(
     """The share of each update to take in the next block."""
     is_slow = ~plan.is_convex & (clock >= 3 * SHORTEST_BLOCK)
     share = jnp.minimum(state.relaxation * jnp.where(unstable, 0.97, 1), jnp.where(is_slow, 0.8, 1))
-    widest = max([2, *(group.arity for group in graph.groups.values() if group.is_wide)])
-    if (
-        widest > 2
-    ):  # updates of a wide factor's variables overlap, so they may need to be far shorter
+    widest = _widest(graph)
+    if widest > 2:  # a wide factor's updates overlap, so they may need to be far shorter
         no_better = rose | (~plan.is_convex & (now.residual >= state.residual))
         share = jnp.where(no_better & (state.streak == 0), share / 2, share)
     return jnp.maximum(share, 1 / widest)
@@ -132,9 +135,8 @@ def _block(
         lambda a, b: jnp.where(a > -jnp.inf, finite(a) - finite(b), 0), lam, old.lam
     )
 
-    own = jax.tree.map(
-        lambda new, old: new - momentum * old, change, state.change
-    )  # by sweeps alone
+    # What the sweeps moved, without the momentum.
+    own = jax.tree.map(lambda new, old: new - momentum * old, change, state.change)
     speed = jnp.sqrt(sum(lane_sum(x * x) for x in own.values())) / length.astype(momentum.dtype)
     overshot = sum(lane_sum(own[layer] * change[layer]) for layer in own) < 0
 
@@ -144,7 +146,8 @@ def _block(
     rose = comparable & plan.is_convex & (now.value > state.last_value + noise)
     unstable = comparable & ~plan.is_convex & (speed > 1.5 * state.speed)
     worse = comparable & ~plan.is_convex & (now.residual > 1.5 * state.residual)
-    undone = rose | (unstable & (state.streak > 0))
+    # Plain sweeps raise a convex dual only by rounding, unless factors are wide.
+    undone = ((rose | unstable) & (state.streak > 0)) | (rose & (_widest(graph) > 2))
     relaxation = _relax(graph, plan, state, now, clock + length, rose, unstable)
 
     next_temperature, may_anneal, done = _anneal(plan, solver.tolerance, state, now, clock + length)
@@ -156,16 +159,13 @@ def _block(
     keep = active & (~undone | done)
     point = FixedPoint(lam, now.beliefs, temperature, value, done, clock + length)
     point = _select(keep, point, old)._replace(sweeps=jnp.where(active, clock + length, old.sweeps))
+    speed = jnp.where(restart | (state.streak == 0), speed, jnp.minimum(speed, state.speed))
     return clock + length, _State(
         point,
         change,
         jnp.where(keep, now.value, state.last_value),
         jnp.where(keep, now.residual, state.residual),
-        jnp.where(
-            keep,
-            jnp.where(restart | (state.streak == 0), speed, jnp.minimum(speed, state.speed)),
-            state.speed,
-        ),
+        jnp.where(keep, speed, state.speed),
         jnp.where(keep & ~done, next_temperature, temperature),
         jnp.where(restart, 0, state.streak + 1),
         relaxation,

@@ -118,9 +118,8 @@ def save(path: PathLike, value: Any) -> None:
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    if (
-        archive.getinfo(name).compress_type != zipfile.ZIP_STORED
-    ):  # so memory is bounded by file size
+    # Refusing compression bounds the memory by the size of the file.
+    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
         raise zipfile.BadZipFile(f"{name} is compressed")
     return archive.read(name)
 
