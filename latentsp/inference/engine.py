@@ -132,7 +132,7 @@ def _lagrangian(graph: Graph, point: FixedPoint, scores: Scores, settings: Setti
     dtype = scores.unary.dtype
     counting = _counting(graph, settings, dtype)
     asked = settings.temperature.astype(dtype)
-    temperature = point.temperature + (asked - lax.stop_gradient(asked))
+    temperature = lax.stop_gradient(point.temperature) + (asked - lax.stop_gradient(asked))
     total = scores.constant
     for name, factors in scores.factors.items():
         ring = LogDomain(temperature * counting.factors[name])
