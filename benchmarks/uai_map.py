@@ -23,12 +23,15 @@ from benchmarks.uai_models import instances
 def toulbar2(
     graph: lsp.Graph, potentials: dict, evidence: np.ndarray | None, seconds: float
 ) -> float:
-    """The score, by our tables, of toulbar2's best labelling."""
+    """The score, by our tables, of toulbar2's best labelling; NaN if it crashed."""
     if evidence is not None:
         allowed = (evidence[:, None] < 0) | (evidence[:, None] == np.arange(graph.max_states))
         potentials = potentials | {"unary": np.where(allowed, potentials["unary"], -np.inf)}
     with tempfile.TemporaryDirectory() as folder:
-        lsp.write_uai(path := Path(folder) / "model.LG", graph, potentials)
+        # toulbar2 crashes on -inf in a file of logarithms.
+        is_finite = all(np.isfinite(table).all() for table in potentials.values())
+        path = Path(folder) / ("model.LG" if is_finite else "model.uai")
+        lsp.write_uai(path, graph, potentials)
         command = [
             sys.executable,
             PEERS / "run_toulbar2.py",
@@ -36,7 +39,8 @@ def toulbar2(
             str(math.ceil(seconds)),
             Path(folder) / "labels",
         ]
-        subprocess.run(command, capture_output=True, check=True)
+        if subprocess.run(command, capture_output=True).returncode:
+            return np.nan
         labels = np.array((Path(folder) / "labels").read_text().split(), int)
     if not labels.size:
         return -np.inf

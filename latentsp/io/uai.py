@@ -153,7 +153,7 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     """Write a MARKOV model: natural logs if the name ends in `.LG`, otherwise weights.
 
     Weights beyond the range of float64, such as exp(-1000), are written in full. `read_uai` reads
-    them back; for other tools, prefer `.LG`.
+    them back. Other tools may need `.LG` for those, and may not accept -inf in one.
     """
     model = host_model(graph, potentials, None, max_entries=MAX_ENTRIES)
     show: Any = repr if _holds_logs(path) else _as_weight
