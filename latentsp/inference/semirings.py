@@ -39,7 +39,12 @@ def _usable(temperature: Array, like: Array) -> Array:
 
 def _weights(x: Array, top: Array, t: Array) -> Array:
     """exp((x - top) / t), whose derivative in t is finite at x = -inf."""
-    return jnp.exp(jnp.where(x - top > UNDERFLOW * t, x - top, UNDERFLOW * t) * (1 / t))
+    # XLA may round x differently here than in `top`. A tiny t must not blow that difference up.
+    rounding = 4 * jnp.finfo(x.dtype).eps * (abs(top) + 1)
+    floor = UNDERFLOW * t - 2 * rounding
+    gap = jnp.where(x - top > floor, x - top, floor)
+    is_tie = gap > jnp.where(t < rounding / 16, -rounding, 0)
+    return jnp.exp((gap - lax.stop_gradient(jnp.where(is_tie, gap, 0))) * (1 / t))
 
 
 def _score_of(mass: Array, top: Array, t: Array) -> Array:
