@@ -15,6 +15,7 @@ from benchmarks.harness import Context, in_new_process, peak_memory, table, time
 
 def measure(side: int) -> list[str]:
     graph, building = timed(lsp.grid, (side, side), 16)
+    graph = jax.device_put(graph)  # or each call would copy its index arrays
     unary = jax.numpy.asarray(
         np.random.default_rng(0).standard_normal((side * side, 16), np.float32)
     )

@@ -30,6 +30,7 @@ from latentsp.inference.updates import Lambdas, Measurement
 # when no tolerance can stop the run early. They are odd, so that an oscillation of period two
 # shows.
 SHORTEST_BLOCK, LONGEST_BLOCK, FIXED_BUDGET_BLOCK = 5, 9, 25
+MAX_MOMENTUM_ENTRIES = 2**25  # of one example's messages; momentum holds two more copies of them
 HOT = 0.1  # where annealing starts, as a share of the mean span of a table
 
 
@@ -124,16 +125,17 @@ def _block(
     length = jnp.where(remaining > 0, jnp.minimum(remaining, length), length).min()
 
     momentum = state.streak / (state.streak + 3)
-    start = jax.tree.map(lambda x, change: x + momentum * change, old.lam, state.change)
+    start = old.lam | {layer: old.lam[layer] + momentum * x for layer, x in state.change.items()}
     arithmetic = updates.choose_arithmetic(graph, plan, temperature)
     lam = lax.fori_loop(
         0, length, lambda _, x: updates.sweep(graph, plan, x, arithmetic, state.relaxation), start
     )
     lam = updates.normalise(lam)
     now = updates.measure(graph, plan, lam, arithmetic)
-    change = jax.tree.map(
-        lambda a, b: jnp.where(a > -jnp.inf, finite(a) - finite(b), 0), lam, old.lam
-    )
+    change = {
+        layer: jnp.where(lam[layer] > -jnp.inf, finite(lam[layer]) - finite(old.lam[layer]), 0)
+        for layer in state.change
+    }
 
     # What the sweeps moved, without the momentum.
     own = jax.tree.map(lambda new, old: new - momentum * old, change, state.change)
@@ -187,7 +189,11 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
     temperature, infinite = each(plan.temperature), each(jnp.inf)
     point = FixedPoint(lam, beliefs, temperature, infinite, each(False, bool), each(0, jnp.int32))
     may_anneal = each(problem.is_cold | (plan.temperature == 0), bool)
-    no_change = jax.tree.map(jnp.zeros_like, lam)
+    no_change = {
+        layer: jnp.zeros_like(x)
+        for layer, x in lam.items()
+        if len(x) * x.shape[1] <= MAX_MOMENTUM_ENTRIES
+    }
     state = _State(
         point, no_change, infinite, infinite, infinite, temperature, each(0), each(1), may_anneal
     )
