@@ -2,9 +2,8 @@
 
 Both taggers get the same dicts: words and tags in a window of five, their pairs, and tag triples.
 `regularization=2`. latentsp has a weight for every feature and label; CRFsuite, as usual, only for
-the pairs seen in training. latentsp stops at `tolerance=1e-2`, chosen on the last 1,000 training
-sentences. With tags unknown, CRFsuite trains on the unbroken tagged runs. Memory is the peak of the
-whole process, dicts included.
+the pairs seen in training. Both stop by their default rule. With tags unknown, CRFsuite trains on
+the unbroken tagged runs. Memory is the peak of the whole process, dicts included.
 """
 
 from collections.abc import Iterator
@@ -79,7 +78,7 @@ def measure(folder: Path, is_peer: bool, unknown: float) -> list[str]:
             Crfsuite, [[p[0] for p in r] for r in runs], [[p[1] for p in r] for r in runs], False
         )
     else:
-        tagger, seconds = timed(ChainCRF(regularization=2.0, tolerance=1e-2).fit, x, y)
+        tagger, seconds = timed(ChainCRF(regularization=2.0).fit, x, y)
     predicted, cold = timed(tagger.predict, x_test)
     speeds = (f"{sum(map(len, x_test)) / t:,.0f}" for t in (cold, timed(tagger.predict, x_test)[1]))
     name = "CRFsuite" if is_peer else f"latentsp ({tagger.n_features_in_:,} features)"

@@ -2,8 +2,8 @@
 
 Each pixel sees the colours of its 3×3 patch, and each edge its two colours and its direction;
 11 labels; C = 0.1. Five sweeps a step and 25 steps were chosen on 50 held-out training images.
-Times cover features and training. PyStruct runs its own example's
-settings (one-slack SVM, C = 0.1), with AD3 for inference.
+Times cover features and training. PyStruct runs a one-slack SVM on the same features, with C = 0.1
+and `tol=0.1`, in one process and with AD3 throughout; a faster set-up of it has taken 80 s.
 """
 
 import functools
