@@ -16,6 +16,8 @@ import latentsp as lsp
 from benchmarks.harness import Context, table
 from benchmarks.multilabel import load, model, untrained
 
+EVERY = 10  # steps between readings of the clock, each of which returns to the host
+
 
 def run(context: Context) -> Iterator[str]:
     x, y, _, _ = load(context, "yeast")
@@ -31,7 +33,7 @@ def run(context: Context) -> Iterator[str]:
             "counting": "uniform",
             "solver": lsp.Solver(tolerance=0.0),
             "optimizer": adam,
-            "check_every": 1,
+            "check_every": EVERY,
         }
         began = time.perf_counter()
         fit = lsp.train(
@@ -43,9 +45,9 @@ def run(context: Context) -> Iterator[str]:
             callback=lambda _: clock.append(time.perf_counter()),
             **options,
         )
-        return np.array(clock) - began, np.asarray(fit.objective[1:])
+        return np.array(clock) - began, np.asarray(fit.objective[EVERY::EVERY])
 
-    curve(1, 2)
+    curve(1, EVERY)
     curves = {20: curve(20, 100), 1: curve(1, 200)}
     figure, rows = Figure(figsize=(5, 3.5), layout="constrained"), []
     ax = figure.subplots()
@@ -56,7 +58,7 @@ def run(context: Context) -> Iterator[str]:
             [
                 sweeps,
                 *(
-                    [reached[0] + 1, f"{seconds[reached[0]]:.1f}"]
+                    [EVERY * (reached[0] + 1), f"{seconds[reached[0]]:.1f}"]
                     if reached.size
                     else ["not reached"] * 2
                 ),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.inference.elementary import largest, summed
+from latentsp.inference.elementary import largest, negative_exp, summed
 
 # Temperature 0 is computed as this one: a maximum whose gradient is shared evenly among ties.
 NEARLY_ZERO = 1e-18
@@ -44,7 +44,7 @@ def _weights(x: Array, top: Array, t: Array) -> Array:
     floor = UNDERFLOW * t - 2 * rounding
     gap = jnp.where(x - top > floor, x - top, floor)
     is_tie = gap > jnp.where(t < rounding / 16, -rounding, 0)
-    return jnp.exp((gap - lax.stop_gradient(jnp.where(is_tie, gap, 0))) * (1 / t))
+    return negative_exp((gap - lax.stop_gradient(jnp.where(is_tie, gap, 0))) * (1 / t))
 
 
 def _score_of(mass: Array, top: Array, t: Array) -> Array:
