@@ -56,7 +56,7 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     baseline = train(_per_pixel, start, dataset(loose, [seen], [given]))
     start = baseline.params | {"pair": np.zeros((CLASSES, CLASSES))}
     data, test = dataset(lattice, [seen], [given]), dataset(lattice, [unseen])
-    fit = train(_with_edges, start, data, tolerance=1e-3, progress=show_progress)
+    fit = train(_with_edges, start, data, tolerance=3e-2, progress=show_progress)
 
     (plain,) = predict(_per_pixel, baseline.params, dataset(loose, [unseen]))
     (inferred,) = predict_marginals(_with_edges, fit.params, data, evidence=[given])
