@@ -1,9 +1,10 @@
-"""Frozen dataclasses that JAX can see through."""
+"""Frozen dataclasses that JAX can see through, and a choice between two trees."""
 
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 T = TypeVar("T")
 
@@ -17,3 +18,8 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and register it as a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def select(condition: Any, new: T, old: T) -> T:
+    """`jnp.where`, leaf by leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from latentsp.graphs.graph import Graph
 from latentsp.inference.batching import any_in_batch
-from latentsp.inference.elementary import largest
+from latentsp.inference.elementary import largest, negative_exp
 from latentsp.inference.scores import Scores
 from latentsp.inference.semirings import NEARLY_ZERO, finite, soft_maximum
 from latentsp.inference.tables import Table
@@ -42,7 +42,7 @@ def _with_probabilities(unary: Array, tables: Array, real: Array, temperature: A
         mass = jnp.dot(alpha, ones, precision="highest")
         return alpha * (1 / mass), mass
 
-    weights = jnp.exp(finite(unary) / temperature) * (unary > -jnp.inf)
+    weights = negative_exp(jnp.where(unary > -jnp.inf, finite(unary) / temperature, -jnp.inf))
     first = weights[0].sum()
     _, masses = _scan(step, weights[0] / first, jnp.exp(tables / temperature), weights[1:], real)
     return temperature * (jnp.log(first) + jnp.log(masses).sum())

@@ -43,21 +43,26 @@ def has_bad_labels(graph: Graph, evidence: Array | None) -> Array:
     return jnp.any(_out_of_range(graph, evidence))
 
 
+def as_mask(labels: Any, states: int) -> Any:
+    """Labels in either encoding as a mask, in NumPy or JAX as they came."""
+    if labels.dtype == bool:
+        return labels
+    column = labels[..., None]
+    return (column < 0) | (column == np.arange(states, dtype=np.int32)[(None,) * labels.ndim])
+
+
 def allowed_states(graph: Graph, evidence: Array | None) -> Array:
     """The (N, K) mask of checked evidence. A variable that is padding is held in state 0."""
     states, counts = jnp.arange(graph.max_states)[None], jnp.asarray(graph.num_states)[:, None]
     allowed = states < counts
-    if evidence is not None and evidence.ndim == 2:
-        allowed &= evidence
-    elif evidence is not None:
-        allowed &= (evidence[:, None] < 0) | (evidence[:, None] == states)
+    if evidence is not None:
+        allowed &= as_mask(evidence, graph.max_states)
     return jnp.where(counts > 0, allowed, states == 0)
 
 
 def one_hot_scores(labels: Array, like: Array) -> Array:
     """Scores that allow only each label, and everything where it is -1."""
-    chosen = (labels[..., None] == jnp.arange(like.shape[-1])) | (labels[..., None] < 0)
-    return jnp.where(chosen, 0, -jnp.inf).astype(like.dtype)
+    return jnp.where(as_mask(labels, like.shape[-1]), 0, -jnp.inf).astype(like.dtype)
 
 
 def check_hidden(graph: Graph, hidden: Any) -> Any:

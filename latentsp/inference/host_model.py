@@ -9,7 +9,7 @@ import numpy as np
 
 from latentsp.graphs.arrays import corner
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.inference.evidence import check_evidence
+from latentsp.inference.evidence import as_mask, check_evidence
 from latentsp.inference.potentials import (
     Potentials,
     as_table,
@@ -52,10 +52,8 @@ def host_model(graph: Graph, potentials: Potentials, evidence: Any, max_entries:
 
     padding = np.asarray(graph.num_states) == 0
     evidence = check_evidence(graph, evidence)
-    if evidence is not None and evidence.ndim == 1:
-        evidence = (evidence[:, None] < 0) | (evidence[:, None] == np.arange(graph.max_states))
     if evidence is not None:
-        arrays[UNARY][~evidence] = -np.inf
+        arrays[UNARY][~as_mask(evidence, graph.max_states)] = -np.inf
     arrays[UNARY][padding] = 0
 
     counts = np.maximum(np.asarray(graph.num_states), 1).tolist()

@@ -25,6 +25,7 @@ from latentsp.inference.scores import Scores
 from latentsp.inference.semirings import finite
 from latentsp.inference.solver import Solver
 from latentsp.inference.updates import Lambdas, Measurement
+from latentsp.pytree import select
 
 # Sweeps in a block. Measuring costs about two, so blocks lengthen after the first few, and more
 # when no tolerance can stop the run early. They are odd, so that an oscillation of period two
@@ -62,10 +63,6 @@ class _State(NamedTuple):
     streak: Array  # blocks since momentum last restarted
     relaxation: Array
     may_anneal: Array
-
-
-def _select(mask: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(mask, a, b), new, old)
 
 
 def _anneal(
@@ -160,7 +157,7 @@ def _block(
     active = ~old.converged & (remaining > 0)
     keep = active & (~undone | done)
     point = FixedPoint(lam, now.beliefs, temperature, value, done, clock + length)
-    point = _select(keep, point, old)._replace(sweeps=jnp.where(active, clock + length, old.sweeps))
+    point = select(keep, point, old)._replace(sweeps=jnp.where(active, clock + length, old.sweeps))
     speed = jnp.where(restart | (state.streak == 0), speed, jnp.minimum(speed, state.speed))
     return clock + length, _State(
         point,

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.inference.evidence import allowed_states, one_hot_scores
+from latentsp.inference.elementary import summed
+from latentsp.inference.evidence import allowed_states, as_mask, one_hot_scores
 from latentsp.inference.potentials import Potentials, dtype_of, in_use, row_shape
 from latentsp.inference.semirings import MaxPlus, per_row
 from latentsp.inference.structured import Counts, Factors, Structured, as_factors
@@ -153,7 +154,9 @@ def _factor_scores(factors: Factors, states: Array) -> Array:
 def labelling_score(graph: Graph, scores: Scores, labels: Array) -> Array:
     """The score of a complete labelling."""
     labels = jnp.where(graph.num_states > 0, labels, 0)
-    total = scores.constant + jnp.take_along_axis(scores.unary, labels[:, None], 1).sum()
+    # A mask, not a gather: its gradient then fuses with the beliefs that it is subtracted from.
+    chosen = jnp.where(as_mask(labels, graph.max_states), scores.unary, 0)
+    total = scores.constant + summed(chosen).sum()
     for name, factors in scores.factors.items():
         group = graph.groups[name]
         total += jnp.where(group.outer, _factor_scores(factors, labels[group.scopes]), 0).sum()

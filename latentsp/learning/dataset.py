@@ -16,7 +16,7 @@ from scipy import sparse
 from latentsp.graphs.arrays import corner
 from latentsp.graphs.graph import UNARY, Axes, Graph, Index
 from latentsp.graphs.padding import pad_graphs
-from latentsp.inference.evidence import check_evidence
+from latentsp.inference.evidence import as_mask, check_evidence
 from latentsp.inference.status import is_concrete
 from latentsp.learning.sparse import row_width, sparse_rows
 from latentsp.pytree import pytree, static
@@ -229,14 +229,6 @@ def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[_Example]:
             for e in examples
         ]
     return examples
-
-
-def as_mask(labels: Index, states: int) -> Index:
-    return (
-        labels
-        if labels.ndim == 2
-        else (labels[:, None] < 0) | (labels[:, None] == np.arange(states))
-    )
 
 
 def _partition(groups: list[list[_Example]]) -> list[list[list[_Example]]]:

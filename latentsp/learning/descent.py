@@ -11,7 +11,8 @@ from jax import Array, lax
 from latentsp.inference.status import Status
 from latentsp.learning.dataset import Dataset
 from latentsp.learning.objective import Evaluation, Objective, Store
-from latentsp.learning.steppers import Request, Stepper, Verdict, full, select
+from latentsp.learning.steppers import Request, Stepper, Verdict, full
+from latentsp.pytree import select
 
 
 class Progress(NamedTuple):

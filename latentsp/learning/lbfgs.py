@@ -18,8 +18,8 @@ from jax.flatten_util import ravel_pytree
 from latentsp.inference.status import Status, flag
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
-from latentsp.learning.steppers import Request, Verdict, failure, full, select
-from latentsp.pytree import pytree
+from latentsp.learning.steppers import Request, Verdict, failure, full
+from latentsp.pytree import pytree, select
 
 WINDOW = 10  # steps over which progress is judged
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from latentsp.inference.evidence import as_mask
 from latentsp.learning.sparse import SparseRows
 
 
@@ -42,11 +43,9 @@ def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> n
     [[0, 0, 1, 1], [1, 1, 1, 1]]
     """
     given = np.asarray(labels)
-    if given.dtype != bool:
-        if (bad := given[(given < -1) | (given >= num_labels)]).size:
-            raise ValueError(f"the label {bad[0]} is not from 0 to {num_labels - 1}, or -1")
-        given = (given[..., None] < 0) | (given[..., None] == np.arange(num_labels))
-    return np.repeat(given, states_per_label, axis=-1)
+    if given.dtype != bool and (bad := given[(given < -1) | (given >= num_labels)]).size:
+        raise ValueError(f"the label {bad[0]} is not from 0 to {num_labels - 1}, or -1")
+    return np.repeat(as_mask(given, num_labels), states_per_label, axis=-1)
 
 
 def perturb(key: Array, params: Any, *, scale: float = 0.1) -> Any:

@@ -17,13 +17,13 @@ from latentsp.inference import engine
 from latentsp.inference.counting import CountingOption
 from latentsp.inference.decode import decode_checked
 from latentsp.inference.engine import Settings
-from latentsp.inference.evidence import check_evidence, check_hidden
+from latentsp.inference.evidence import as_mask, check_evidence, check_hidden
 from latentsp.inference.infer import DEFAULT_SOLVER, input_status
 from latentsp.inference.scores import build_scores
 from latentsp.inference.solver import Messages, Solver
 from latentsp.inference.status import is_concrete, report, worst
 from latentsp.learning import sharding
-from latentsp.learning.dataset import Batch, Bucket, Dataset, as_mask
+from latentsp.learning.dataset import Batch, Bucket, Dataset
 from latentsp.learning.mapping import Model, map_bucket
 
 

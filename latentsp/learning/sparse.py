@@ -1,13 +1,15 @@
 """SciPy sparse features, in a form that can be stacked, padded and jitted."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
 
-from latentsp.inference.elementary import summed
+from latentsp.inference.elementary import MAX_UNROLLED
 from latentsp.pytree import pytree, static
 
 
@@ -29,13 +31,29 @@ class SparseRows:
                 f"sparse features have {self.num_columns} columns, but the weights have "
                 f"{len(weights)} rows"
             )
-        rows = (
-            jnp.asarray(weights)
-            .at[self.columns]
-            .get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
-        products = rows * jnp.expand_dims(self.values, tuple(range(2, rows.ndim)))
-        return summed(products)[:, 0]
+        return _product(self.columns, self.values, jnp.asarray(weights))
+
+
+def _scaled_rows(columns: Array, values: Array, weights: Array) -> Array:
+    rows = weights.at[columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return rows * jnp.expand_dims(values, tuple(range(values.ndim, rows.ndim)))
+
+
+@jax.custom_jvp
+def _product(columns: Array, values: Array, weights: Array) -> Array:
+    """Entry by entry, which XLA fuses into one pass that never stores the gathered rows."""
+    if columns.shape[1] > MAX_UNROLLED:
+        return _scaled_rows(columns, values, weights).sum(1)
+    entries = zip(columns.T, values.T, strict=True)
+    return functools.reduce(jnp.add, (_scaled_rows(*entry, weights) for entry in entries))
+
+
+# All entries at once, so that the gradient is one scatter.
+_product.defjvps(
+    None,
+    lambda tangent, _, columns, values, weights: _scaled_rows(columns, tangent, weights).sum(1),
+    lambda tangent, _, columns, values, weights: _scaled_rows(columns, values, tangent).sum(1),
+)
 
 
 def row_width(matrix: Any) -> int:

@@ -16,7 +16,7 @@ from jax import Array
 from latentsp.inference.status import Status, flag, worst
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
-from latentsp.pytree import pytree, static
+from latentsp.pytree import pytree, select, static
 
 
 class Request(NamedTuple):
@@ -48,10 +48,6 @@ class Stepper(Protocol):
 def full(shape: Any, value: float, dtype: Any = float) -> Any:
     """A constant made on the host: outside `jit`, `jnp.full` would compile a program for it."""
     return np.full(shape, value, jax.dtypes.canonicalize_dtype(dtype))
-
-
-def select(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 def failure(value: Array, gradient_size: Array, status: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from latentsp.graphs.graph import UNARY, Axes
+from latentsp.inference.evidence import as_mask
 from latentsp.inference.potentials import Potentials, as_table, conform, dtype_of
 from latentsp.pytree import pytree, static
 
@@ -25,9 +26,7 @@ class TaskLoss:
         if callable(self.rule):
             return conform(shapes, self.rule(labels))
         states = shapes[UNARY][1]
-        allowed = labels
-        if labels.ndim == 1:
-            allowed = (labels[:, None] < 0) | (labels[:, None] == jnp.arange(states)[None])
+        allowed = as_mask(labels, states)
         if self.costs is None:
             return {UNARY: (~allowed).astype(float)}
         if self.costs.shape != (states, states):
