@@ -13,8 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from latentsp.estimators import labels as labelling
 from latentsp.estimators.features import encode_rows, is_named
+from latentsp.estimators.pairs import Restricted
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.dataset import dataset
+from latentsp.learning.dataset import Dataset, dataset
 from latentsp.learning.mapping import Model
 from latentsp.learning.models import perturb
 from latentsp.learning.predict import predict, predict_marginals
@@ -85,6 +86,10 @@ class BaseCRF(BaseEstimator):
 
     def _find_classes(self, labels: list[list]) -> np.ndarray:
         return labelling.find_classes(labels)
+
+    def _trained_pairs(self, rows: list, masks: list[np.ndarray]) -> np.ndarray | None:
+        """(features, states): the unary weights to train, or None for all."""
+        return None
 
     def _zero_params(self, graph: Graph, inputs: dict) -> dict[str, np.ndarray]:
         states = self._num_states
@@ -177,12 +182,20 @@ class BaseCRF(BaseEstimator):
         # Training against scores that disfavour a class makes the weights favour it.
         offset = self._per_state(-self.temperature * np.log(weights) * (costs is None), [0])
         masks = [self._per_state(mask, [1]) for mask in masks]
-        data = dataset(
-            graphs, [x | {"offset": offset} for x in inputs], masks, sample_weight, pad_inputs=True
-        )
+        inputs = [x | {"offset": offset} for x in inputs]
+        data = dataset(graphs, inputs, masks, sample_weight, pad_inputs=True)
+        start = self._starting_params(self._zero_params(graphs[0], inputs[0]), previous)
+        if (kept := self._trained_pairs(rows, masks)) is None:
+            params = self._train(self._model, start, data, costs)
+        else:
+            model = Restricted(self._model, kept | (previous is not None and start[UNARY] != 0))
+            params = model.unpack(self._train(model, model.pack(start), data, costs))
+        self.params_ = jax.tree.map(np.array, params)
+
+    def _train(self, model: Model, start: dict, data: Dataset, costs: np.ndarray | None) -> dict:
         fit = train(
-            self._model,
-            self._starting_params(self._zero_params(graphs[0], inputs[0]), previous),
+            model,
+            start,
             data,
             temperature=self.temperature,
             counting=self.counting,
@@ -193,9 +206,9 @@ class BaseCRF(BaseEstimator):
             tolerance=self.tolerance,
             progress=self.progress,
         )
-        self.params_ = jax.tree.map(np.array, fit.params)
         self.n_iter_ = int(fit.steps)
         self.objective_ = np.array(fit.objective)[: self.n_iter_ + 1]
+        return fit.params
 
     def _forbidden_table(self, forbidden: Iterable[tuple]) -> np.ndarray:
         table = np.zeros((len(self.classes_),) * 2, np.float32)

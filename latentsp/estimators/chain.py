@@ -1,36 +1,25 @@
 """Sequence labelling."""
 
-import functools
-from typing import Any
+from dataclasses import dataclass
 
-import jax
 import numpy as np
 from scipy import sparse
 
-from latentsp.estimators.base import BaseCRF, Examples
-from latentsp.graphs.arrays import pad_to
-from latentsp.graphs.builders import chain
-from latentsp.graphs.graph import UNARY, Graph
-from latentsp.graphs.padding import pad_graphs
-from latentsp.learning.sparse import row_width, sparse_rows
+from latentsp.estimators.pairs import seen_together
+from latentsp.estimators.sequences import SequenceCRF
 
-SHORTEST = 32
+MAX_ALL_PAIRS = 2_000_000  # beyond this many weights, the optimizer costs as much as the data does
 
 
-def _power_of_two(size: int, least: int = 1) -> int:
-    return max(least, 1 << max(size - 1, 0).bit_length())
-
-
-@functools.lru_cache(maxsize=4096)
-def _padded_chain(length: int, padded_length: int, states: int) -> Graph:
-    return pad_graphs([chain(length, states), chain(padded_length, states)])[0]
-
-
-class ChainCRF(BaseCRF):
+@dataclass(eq=False, repr=False, kw_only=True)
+class ChainCRF(SequenceCRF):
     """A CRF on sequences. The parameters are listed in docs/estimators.md.
 
     Each example of X is a (length, features) array or sparse matrix, or a list of dicts with
     string, boolean and numeric values. Each example of y is a list of labels.
+
+    `all_pairs=True` learns a weight for every feature and label, and False only for those that
+    occur together in training. None is False for sparse features with over 2,000,000 pairs.
 
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
     >>> tagger = ChainCRF().fit(X, [["DET", "NOUN"], ["DET", None]])
@@ -38,40 +27,14 @@ class ChainCRF(BaseCRF):
     [['DET', 'NOUN']]
     """
 
+    all_pairs: bool | None = None
+
     _prefers_joint = True
 
-    def _rows(self, X: Any) -> list:
-        return list(X)
-
-    def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
-        return [chain(x.shape[0], self._num_states) for x in rows], [{UNARY: x} for x in rows]
-
-    def _solve(
-        self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool
-    ) -> list[np.ndarray]:
-        """Round every size up to a power of two, so that new lengths reuse a compilation."""
-        if not all(graph.is_chain for graph in graphs) or any("edges" in x for x in inputs):
-            return super()._solve(params, graphs, inputs, evidence, joint)
-        lengths = [graph.num_variables for graph in graphs]
-        sizes = np.array([_power_of_two(length, SHORTEST) for length in lengths])
-        if sparse.issparse(inputs[0][UNARY]):
-            width = _power_of_two(max(row_width(x[UNARY]) for x in inputs), 8)
-            inputs = [x | {UNARY: sparse_rows(x[UNARY], width)} for x in inputs]
-        answers: list = [None] * len(graphs)
-        for size in np.unique(sizes).tolist():
-            ids = np.flatnonzero(sizes == size)
-            filled = np.pad(ids, (0, _power_of_two(len(ids)) - len(ids)), "edge").tolist()
-
-            def pad(tree: Any, size: int = size) -> Any:
-                return jax.tree.map(lambda x: pad_to(x, [size]), tree)
-
-            results = super()._solve(
-                params,
-                [_padded_chain(lengths[i], size, self._num_states) for i in filled],
-                [inputs[i] | {UNARY: pad(inputs[i][UNARY])} for i in filled],
-                evidence and [pad(evidence[i]) for i in filled],
-                joint,
-            )
-            for index, result in zip(ids, results, strict=False):
-                answers[index] = result[: lengths[index]]
-        return answers
+    def _trained_pairs(self, rows: list, masks: list[np.ndarray]) -> np.ndarray | None:
+        if self.all_pairs not in (None, True, False):
+            raise ValueError(f"all_pairs must be True, False or None; got {self.all_pairs!r}")
+        is_small = self.n_features_in_ * self._num_states <= MAX_ALL_PAIRS
+        by_default = is_small or not sparse.issparse(rows[0])
+        has_all = by_default if self.all_pairs is None else self.all_pairs
+        return None if has_all else seen_together(rows, masks)

@@ -1,7 +1,8 @@
 """Rows of features as users have them: arrays, sparse matrices, or CRFsuite-style dicts."""
 
+import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,35 +21,43 @@ def is_named(rows: Any) -> bool:
     return isinstance(first, Mapping)
 
 
-def _attributes(row: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
-    if isinstance(row, list | tuple | set | frozenset):
-        yield from ((f"{prefix}{name}", 1.0) for name in row)
+def _add_attributes(row: Any, prefix: str, names: list[str], values: list[float]) -> None:
+    if not isinstance(row, dict | Mapping):
+        if not isinstance(row, list | tuple | set | frozenset):
+            raise TypeError(f"a row of features must be a dict or a list of names; got {row!r}")
+        names += [f"{prefix}{name}" for name in row]
+        values += [1.0] * len(row)
         return
-    if not isinstance(row, Mapping):
-        raise TypeError(f"a row of features must be a dict or a list of names; got {row!r}")
     for key, value in row.items():
         if isinstance(value, str):
-            yield f"{prefix}{key}:{value}", 1.0
-        elif isinstance(value, numbers.Real | np.bool_):
-            yield f"{prefix}{key}", float(value)
+            names.append(f"{prefix}{key}:{value}")
+            values.append(1.0)
+        elif isinstance(value, float | int | numbers.Real | np.bool_):
+            names.append(f"{prefix}{key}")
+            values.append(value)
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
-            yield from _attributes(value, f"{prefix}{key}:")
+            _add_attributes(value, f"{prefix}{key}:", names, values)
         else:
             raise TypeError(
                 f"feature {key!r} is {value!r}; expected a string, a boolean or a number"
             )
 
 
-def _from_names(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> tuple[list, list, list]:
-    values, columns, ends = [], [], [0]
+def _from_names(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> tuple[np.ndarray, ...]:
+    """The three arrays of a CSR matrix."""
+    names: list[str] = []
+    values: list[float] = []
+    ends = [0]
     for row in rows:
-        for name, value in _attributes(row):
-            column = vocabulary.setdefault(name, len(vocabulary)) if grow else vocabulary.get(name)
-            if column is not None:
-                values.append(value)
-                columns.append(column)
-        ends.append(len(values))
-    return values, columns, ends
+        _add_attributes(row, "", names, values)
+        ends.append(len(names))
+    if grow:
+        columns = np.array([vocabulary.setdefault(n, len(vocabulary)) for n in names], np.int32)
+    else:
+        columns = np.fromiter(map(vocabulary.get, names, itertools.repeat(-1)), np.int32)
+    known = columns >= 0
+    kept = np.append(0, np.cumsum(known)).astype(np.int32)
+    return np.array(values, np.float32)[known], columns[known], kept[ends]
 
 
 def encode_rows(
@@ -62,13 +71,7 @@ def encode_rows(
     if vocabulary is not None:
         parts = [_from_names(rows, vocabulary, grow) for rows in examples]
         width = max(len(vocabulary), 1)
-        for values, columns, ends in parts:
-            arrays = (
-                np.array(values, np.float32),
-                np.array(columns, np.int32),
-                np.array(ends, np.int32),
-            )
-            matrices.append(sparse.csr_array(arrays, (len(ends) - 1, width)))
+        matrices = [sparse.csr_array(part, (len(part[2]) - 1, width)) for part in parts]
     elif any(map(is_named, examples)):
         raise ValueError("the estimator was fitted on numeric features, but these are named")
     else:

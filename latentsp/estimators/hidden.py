@@ -9,9 +9,9 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin
 
 from latentsp.estimators.base import Examples, pairwise_model, weighted_share
-from latentsp.estimators.chain import ChainCRF
 from latentsp.estimators.graph import edge_features, edge_graph
 from latentsp.estimators.labels import as_list, options
+from latentsp.estimators.sequences import SequenceCRF
 from latentsp.estimators.tabular import table_rows, table_targets
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.mapping import Model
@@ -50,7 +50,7 @@ def _is_table(X: Any) -> bool:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class HiddenCRF(ClassifierMixin, ChainCRF):
+class HiddenCRF(ClassifierMixin, SequenceCRF):
     """A classifier whose classes each have hidden states on a sequence or a graph.
 
     Each example of X is a sequence as for `ChainCRF`, or a tuple as for `GraphCRF`. X may also be

@@ -146,17 +146,19 @@ class Lbfgs:
         )
         return Search(params, memory, zeros, zeros, full((), 1), tries, phase, full((), True, bool))
 
-    def _steepest(self, params: Any, gradient: Array) -> Any:
-        return self.penalty.steepest(params, _unflat(gradient, params))
+    def _steepest(self, params: Any, gradient: Array) -> Array:
+        if self.penalty.norm != 1:
+            return gradient
+        return _flat(self.penalty.steepest(params, _unflat(gradient, params)))
 
     def _can_cool(self, counters: Counters) -> Array:
         return (self.temperature == 0) & (counters.smoothing * COOLING > COLDEST)
 
     def ask(self, search: Search, value_fn: Callable | None) -> Request:
-        moved = _unflat(_flat(search.params) + search.rate * search.direction, search.params)
-        moved = self.penalty.project(
-            search.params, self._steepest(search.params, search.gradient), moved
-        )
+        params = search.params
+        moved = jax.tree.map(jnp.add, params, _unflat(search.rate * search.direction, params))
+        steepest = _unflat(self._steepest(params, search.gradient), params)
+        moved = self.penalty.project(params, steepest, moved)
         counters = search.memory.counters
         cools = (search.phase == NULL) & counters.is_spent
         smoothing = counters.smoothing * jnp.where(cools, COOLING, 1)
@@ -192,11 +194,11 @@ class Lbfgs:
         value = evaluation.value + self.penalty.value(request.params)
         gradient = _flat(self.penalty.add_smooth_gradient(request.params, evaluation.gradient))
         problem = failure(value, _dot(gradient, gradient), evaluation.status)
-        move = _flat(request.params) - _flat(search.params)
-        slope, gain = (
-            _dot(_flat(self._steepest(search.params, search.gradient)), move),
-            old.recent[0] - value,
-        )
+        move = search.rate * search.direction
+        if self.penalty.norm == 1:  # the step may have stopped at zeros
+            move = _flat(request.params) - _flat(search.params)
+        slope = _dot(self._steepest(search.params, search.gradient), move)
+        gain = old.recent[0] - value
         descends = (gain > 0) & (gain >= -1e-4 * slope)
         accepted = (problem == Status.OK) & jnp.where(phase == TRIAL, descends, phase != REPORT)
         failed = (problem != Status.OK) & (phase != TRIAL)
@@ -222,7 +224,7 @@ class Lbfgs:
         params, gradient = select(
             accepted, (request.params, gradient), (search.params, search.gradient)
         )
-        steepest = _flat(self._steepest(params, gradient))
+        steepest = self._steepest(params, gradient)
         direction = -_precondition(memory, steepest)
         if self.penalty.norm == 1:  # a weight at zero may only leave it downhill
             direction = jnp.where((_flat(params) == 0) & (direction * steepest >= 0), 0, direction)

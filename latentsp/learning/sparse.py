@@ -1,15 +1,15 @@
 """SciPy sparse features, in a form that can be stacked, padded and jitted."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy import sparse
 
-from latentsp.inference.elementary import MAX_UNROLLED
+from latentsp.inference.semirings import per_row
 from latentsp.pytree import pytree, static
 
 
@@ -34,25 +34,37 @@ class SparseRows:
         return _product(self.columns, self.values, jnp.asarray(weights))
 
 
-def _scaled_rows(columns: Array, values: Array, weights: Array) -> Array:
-    rows = weights.at[columns].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return rows * jnp.expand_dims(values, tuple(range(values.ndim, rows.ndim)))
+def _entry_by_entry(columns: Array, values: Array, rows_at: Callable, unroll: int) -> Array:
+    """Σ value × `rows_at(column)`, without storing a row of weights for every entry."""
+
+    def term(place: Array) -> Array:
+        column, value = (
+            lax.dynamic_index_in_dim(x, place, 1, False, allow_negative_indices=False)
+            for x in (columns, values)
+        )
+        rows = rows_at(column)
+        return rows * per_row(value, rows)
+
+    places = jnp.arange(columns.shape[1])
+    zeros = jnp.zeros_like(jax.eval_shape(term, places[0]))
+    return lax.scan(lambda total, i: (total + term(i), None), zeros, places, unroll=unroll)[0]
 
 
 @jax.custom_jvp
 def _product(columns: Array, values: Array, weights: Array) -> Array:
-    """Entry by entry, which XLA fuses into one pass that never stores the gathered rows."""
-    if columns.shape[1] > MAX_UNROLLED:
-        return _scaled_rows(columns, values, weights).sum(1)
-    entries = zip(columns.T, values.T, strict=True)
-    return functools.reduce(jnp.add, (_scaled_rows(*entry, weights) for entry in entries))
+    options: dict = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return _entry_by_entry(columns, values, lambda i: weights.at[i].get(**options), unroll=5)
 
 
-# All entries at once, so that the gradient is one scatter.
+def _along_weights(tangent: Array, _: Array, columns: Array, values: Array, __: Array) -> Array:
+    """Written for its transpose, which skips padding and, if not unrolled, scatters in place."""
+    options: dict = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    columns = jnp.where(values != 0, columns, len(tangent))
+    return _entry_by_entry(columns, values, lambda i: tangent.at[i].get(**options), unroll=1)
+
+
 _product.defjvps(
-    None,
-    lambda tangent, _, columns, values, weights: _scaled_rows(columns, tangent, weights).sum(1),
-    lambda tangent, _, columns, values, weights: _scaled_rows(columns, values, tangent).sum(1),
+    None, lambda tangent, _, columns, __, w: _product(columns, tangent, w), _along_weights
 )
 
 

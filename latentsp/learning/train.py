@@ -28,8 +28,9 @@ from latentsp.learning.task_loss import TaskLossOption
 from latentsp.learning.trainer import Run, Trainer, TrainState
 from latentsp.pytree import pytree
 
-# Outside jit, the loop returns to the host about this often, to notice Ctrl-C and show progress.
-STRETCH_SECONDS, MAX_STRETCH = 0.5, 1024
+# Outside jit, the loop returns to the host to notice Ctrl-C and show progress. Each return copies
+# the state and allocates anew, so stretches grow to this share of the run, within these seconds.
+STRETCH_SHARE, STRETCH_SECONDS, MAX_STRETCH = 0.1, (0.5, 5.0), 1024
 
 
 @pytree
@@ -198,7 +199,7 @@ def _supervise(
     progress, start = run.progress, int(run.start.step)
     values = np.zeros(max_steps + 1, progress.value.dtype)
     history = stopping.history if stopping else None
-    done, stretch, status = -1, 1, None
+    done, stretch, status, first = -1, 1, None, time.perf_counter()
 
     def absorb(latest: Progress, new: Any) -> int:
         reached = int(latest.step) - start
@@ -217,7 +218,8 @@ def _supervise(
             else:
                 pending = run.compiled(progress, start + goal, MAX_STRETCH)
             progress, done = pending[0], absorb(*pending)
-            is_quick = time.perf_counter() - began < STRETCH_SECONDS
+            now = time.perf_counter()
+            is_quick = now - began < np.clip(STRETCH_SHARE * (now - first), *STRETCH_SECONDS)
             stretch = min(2 * stretch, MAX_STRETCH) if is_quick else max(1, stretch // 2)
             bar.show(done, float(progress.value))
             is_check = done % check_every == 0 or done == max_steps or progress.is_finished
