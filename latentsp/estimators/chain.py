@@ -8,7 +8,7 @@ from scipy import sparse
 from latentsp.estimators.pairs import seen_together
 from latentsp.estimators.sequences import SequenceCRF
 
-MAX_ALL_PAIRS = 2_000_000  # beyond this many weights, the optimizer costs as much as the data does
+MAX_ALL_PAIRS = 2_000_000  # beyond this many weights, L-BFGS has room for little history
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -26,7 +26,7 @@ MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
 MAX_NULL_STEPS, MAX_NULL_STEPS_UNSETTLED = 2, 10  # in a row
 COOLING, COLDEST = 0.2, 1e-3  # of the smoothing at temperature 0, which starts at 1
 # Curvature pairs: many save evaluations, until reading them costs more than an evaluation does.
-SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 2_000_000
+SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 12_000_000
 START, TRIAL, NULL, REPORT = range(4)
 
 
@@ -71,25 +71,30 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def _precondition(memory: Memory, gradient: Array) -> Array:
-    """The two-loop recursion."""
+    """The two-loop recursion, over the pairs stored so far."""
     history = len(memory.weights)
-    order = (memory.added + jnp.arange(history, dtype=jnp.int32)) % history
+    count = jnp.minimum(memory.added, history)
 
-    def backward(q: Array, i: Array) -> tuple[Array, Array]:
-        alpha = memory.weights[i] * _dot(memory.moves[i], q)
-        return q - alpha * memory.gradient_changes[i], alpha
+    def pair(age: Array) -> tuple[Array, ...]:
+        slot = (memory.added - 1 - age) % history
+        rows = memory.moves, memory.gradient_changes, memory.weights
+        return tuple(
+            lax.dynamic_index_in_dim(x, slot, 0, False, allow_negative_indices=False) for x in rows
+        )
 
-    def forward(r: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
-        i, alpha = item
-        return r + (alpha - memory.weights[i] * _dot(memory.gradient_changes[i], r)) * memory.moves[
-            i
-        ], None
+    def backward(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (q, alphas), (move, change, weight) = carry, pair(age)
+        alpha = weight * _dot(move, q)
+        return q - alpha * change, alphas.at[age].set(alpha)
 
-    q, alphas = lax.scan(backward, gradient, order, reverse=True)
+    def forward(turn: Array, r: Array) -> Array:
+        move, change, weight = pair(age := count - 1 - turn)
+        return r + (alphas[age] - weight * _dot(change, r)) * move
+
+    q, alphas = lax.fori_loop(0, count, backward, (gradient, jnp.zeros_like(memory.weights)))
     size, scale = jnp.sqrt(_dot(gradient, gradient)), memory.counters.scale
-    return lax.scan(
-        forward, q * jnp.where(scale > 0, scale, 1 / jnp.maximum(size, 1e-20)), (order, alphas)
-    )[0]
+    scale = jnp.where(scale > 0, scale, 1 / jnp.maximum(size, 1e-20))
+    return lax.fori_loop(0, count, forward, q * scale)
 
 
 def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memory:
