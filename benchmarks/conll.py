@@ -1,9 +1,9 @@
 """CoNLL-2000 chunking with sparse features.
 
 Both taggers get the same dicts: words and tags in a window of five, their pairs, and tag triples.
-`regularization=2`, and otherwise the defaults: each has weights for the features and tags that occur
-together, and stops when ten steps gain less than 1e-5. With tags unknown, CRFsuite trains on the
-unbroken tagged runs. Times and the process's peak memory include the handling of the dicts.
+`regularization=2`, and otherwise the defaults: each has weights for the features and tags that
+occur together, and stops when ten steps gain less than 1e-5. With tags unknown, CRFsuite trains on
+the unbroken tagged runs. Times and the process's peak memory include the handling of the dicts.
 """
 
 from collections.abc import Iterator

@@ -165,3 +165,5 @@ def test_a_version_1_file_opens_resumes_and_predicts():
     assert fit.state.step == 3 and abs(resumed.objective[0] - fit.objective[-1]) < 1e-4
     assert resumed.objective[-1] < fit.objective[-1]
     assert stored["estimator"].predict([[{"word": "a"}, {"word": "owl"}]]) == [["DET", "NOUN"]]
+    shapes = jax.tree.map(np.shape, lsp.Trainer(segmenter).init(zeros(), grid_data()))
+    assert vars(jax.tree.map(np.shape, stored["loopy"].state)) == vars(shapes)

@@ -5,6 +5,7 @@ from helpers import noisy_examples
 from matplotlib.figure import Figure
 from oracles import approx
 from scipy import sparse
+from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
@@ -126,6 +127,21 @@ def test_dict_features_any_labels_and_constraints():
     assert tagger.predict(new, forbidden=[("DET", "NOUN")])[0][:2] != ["DET", "NOUN"]
     with pytest.raises(ValueError, match="'ADJ' is not one of the fitted classes"):
         tagger.predict(new, forbidden=[("DET", "ADJ")])
+
+
+def test_without_all_pairs_unseen_weights_stay_zero_and_the_rest_are_optimal():
+    rng = np.random.default_rng(0)
+    x, y = rng.random((30, 8)) * (rng.random((30, 8)) < 0.2), rng.integers(-1, 3, 30)
+    rows, labels = [sparse.csr_array(row[None]) for row in x], NAMES[y, None]
+    tagger = ChainCRF(all_pairs=False, warm_start=True).fit(rows, labels)
+    weights, truth = tagger.params_["unary"], y[:, None] == np.arange(3)
+    seen = x.T @ truth > 0
+    assert not seen.all() and ((weights != 0) == seen).all()
+    errors = (softmax(x @ weights + tagger.params_["bias"], 1) - truth) * (y[:, None] >= 0)
+    np.testing.assert_allclose((x.T @ errors + weights)[seen], 0, atol=2e-3)
+    assert tagger.set_params(max_steps=0).fit(rows[:2], labels[:2]).params_["unary"] == approx(
+        weights
+    )
 
 
 def test_new_lengths_do_not_compile(compilations):

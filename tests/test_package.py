@@ -10,7 +10,7 @@ from pathlib import Path
 import latentsp as lsp
 from latentsp import estimators
 from latentsp.inference import decode, elimination, infer, sampling
-from latentsp.learning import losses, train, trainer
+from latentsp.learning import fit, losses, trainer
 
 LAYERS = ["pytree", "graphs", "inference", "learning", "io", "estimators", "cli"]
 RESULTS = [
@@ -19,7 +19,7 @@ RESULTS = [
     elimination.Exact,
     sampling.Labelling,
     losses.LossInfo,
-    train.Fit,
+    fit.Fit,
     trainer.StepInfo,
 ]
 

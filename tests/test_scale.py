@@ -92,8 +92,14 @@ def checkpoint(fit):
             pass
         os.kill(os.getpid(), 9)
 
+mesh = jax.make_mesh((jax.device_count(),), ("data",))
+try:
+    lsp.train(tagger, jax.tree.map(lambda w: w + {rank}, params), data, mesh=mesh)
+    sys.exit("processes that disagree were not refused")
+except ValueError as error:
+    assert "start from different parameters" in str(error)
 lsp.train(tagger, params, data, optimizer=optax.adam(0.1), state=state, max_steps={steps},
-          check_every=2, callback=checkpoint, mesh=jax.make_mesh((jax.device_count(),), ("data",)))
+          check_every=2, callback=checkpoint, mesh=mesh)
 """
     options = {"address": address, "folder": str(folder), "steps": steps, "die_at": die_at}
     return [run_script(script.format(rank=rank, **options), devices=1) for rank in range(2)]

@@ -60,7 +60,7 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
 
     (plain,) = predict(_per_pixel, baseline.params, dataset(loose, [unseen]))
     (inferred,) = predict_marginals(_with_edges, fit.params, data, evidence=[given])
-    (predicted,) = predict_marginals(_with_edges, fit.params, test, evidence=[None])
+    (predicted,) = predict_marginals(_with_edges, fit.params, test)
     print("Accuracy on a copy with new noise:")
     print(f"  per pixel      {np.mean(plain == truth):.1%}")
     print(f"  with the grid  {np.mean(predicted.argmax(1) == truth):.1%}")

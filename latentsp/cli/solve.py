@@ -42,13 +42,8 @@ class Question:
 def read_question(options: argparse.Namespace) -> Question:
     graph, potentials = read_uai(options.model)
     evidence = read_evidence(options.evidence, graph) if options.evidence else None
-    return Question(
-        options.task,
-        graph,
-        potentials,
-        evidence,
-        read_query(options.query, graph) if options.query else None,
-    )
+    query = read_query(options.query, graph) if options.query else None
+    return Question(options.task, graph, potentials, evidence, query)
 
 
 def _exactly(question: Question, max_bytes: int, announce: Callable[[str], None]) -> Answer:
@@ -68,11 +63,9 @@ def _exactly(question: Question, max_bytes: int, announce: Callable[[str], None]
             range(len(model.num_states)) if question.query is None else last
         )
         answer.score = answer.bound = float(total)
-    return (
-        Answer(answer.method, "infeasible")
-        if -np.inf in (answer.log_partition, answer.score)
-        else answer
-    )
+    if -np.inf in (answer.log_partition, answer.score):
+        return Answer(answer.method, "infeasible")
+    return answer
 
 
 def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
@@ -89,11 +82,9 @@ def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
             np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None
         )
     else:
-        hidden = (
-            None
-            if question.query is None
-            else ~np.isin(np.arange(graph.num_variables), question.query)
-        )
+        hidden = None
+        if question.query is not None:
+            hidden = ~np.isin(np.arange(graph.num_variables), question.query)
         best = decode(*model, hidden=hidden, solver=solver)
         status, is_exact = best.status, bool(best.optimal)
         answer = Answer("message passing and rounding", "", labels=np.asarray(best.labels))

@@ -1,6 +1,6 @@
 """What the estimators share: encode, call `train` or `predict`, and decode."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -14,8 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 from latentsp.estimators import labels as labelling
 from latentsp.estimators.features import encode_rows, is_named
 from latentsp.estimators.pairs import Restricted
+from latentsp.estimators.summaries import strongest, weighted_share
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.dataset import Dataset, dataset
+from latentsp.learning.batches import Dataset
+from latentsp.learning.dataset import dataset
 from latentsp.learning.mapping import Model
 from latentsp.learning.models import perturb
 from latentsp.learning.predict import predict, predict_marginals
@@ -118,11 +120,8 @@ class BaseCRF(BaseEstimator):
                 )
             return None
         size = len(self.classes_)
-        costs = (
-            1 - np.eye(size)
-            if isinstance(self.task_loss, str) and self.task_loss == "hamming"
-            else self.task_loss
-        )
+        is_hamming = isinstance(self.task_loss, str) and self.task_loss == "hamming"
+        costs = 1 - np.eye(size) if is_hamming else self.task_loss
         if np.shape(costs) != (size, size):
             raise ValueError(
                 f'task_loss must be None, "hamming" or a matrix of shape {(size, size)}'
@@ -231,9 +230,9 @@ class BaseCRF(BaseEstimator):
             return []
         graphs, inputs = self._examples(X, rows, False)
         inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]
-        params = self.params_ | (
-            {"forbidden": self._forbidden_table(forbidden)} if forbidden else {}
-        )
+        params = dict(self.params_)
+        if forbidden:
+            params["forbidden"] = self._forbidden_table(forbidden)
         evidence = None
         if known is not None:
             masks = labelling.encode_labels(self._label_lists(X, known), self.classes_)
@@ -260,11 +259,8 @@ class BaseCRF(BaseEstimator):
         self, X: Any, known: Any, forbidden: Any, joint: bool | None
     ) -> list[np.ndarray]:
         if joint is None:
-            joint = (
-                bool(forbidden)
-                or self.temperature == 0
-                or (self._prefers_joint and self.states_per_label == 1)
-            )
+            is_preferred = self._prefers_joint and self.states_per_label == 1
+            joint = is_preferred or bool(forbidden) or self.temperature == 0
         answers = self._infer(X, known, forbidden, joint)
         return answers if joint else [marginals.argmax(1) for marginals in answers]
 
@@ -305,21 +301,15 @@ class BaseCRF(BaseEstimator):
 
     def _state_names(self) -> list:
         labels = self.classes_.tolist()
-        return (
-            labels
-            if self.states_per_label == 1
-            else [(c, s) for c in labels for s in range(self.states_per_label)]
-        )
+        if self.states_per_label == 1:
+            return labels
+        return [(c, s) for c in labels for s in range(self.states_per_label)]
 
     def strongest_features(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(feature, label, weight) for the weights of largest magnitude."""
         check_is_fitted(self)
-        return strongest(
-            self.params_[UNARY],
-            count,
-            list(self.vocabulary_ or range(self.n_features_in_)),
-            self._state_names(),
-        )
+        features = list(self.vocabulary_ or range(self.n_features_in_))
+        return strongest(self.params_[UNARY], count, features, self._state_names())
 
     def _transitions(self) -> np.ndarray:
         tables = [
@@ -333,20 +323,3 @@ class BaseCRF(BaseEstimator):
         """(first label, second label, weight) likewise, on an edge whose features are all 1."""
         check_is_fitted(self)
         return strongest(self._transitions(), count, self._state_names(), self._state_names())
-
-
-def strongest(
-    weights: np.ndarray, count: int, rows: Sequence, columns: Sequence
-) -> list[tuple[Any, Any, float]]:
-    order = np.argsort(-abs(weights), axis=None, kind="stable")[:count]
-    return [
-        (rows[i], columns[j], float(weights[i, j]))
-        for i, j in zip(*np.unravel_index(order, weights.shape), strict=True)
-    ]
-
-
-def weighted_share(hits: list[list[bool]], sample_weight: Any) -> float:
-    weights = np.ones(len(hits)) if sample_weight is None else np.asarray(sample_weight, float)
-    if not (total := weights @ [len(own) for own in hits]):
-        raise ValueError("there is no known label to score against")
-    return float(weights @ [sum(own) for own in hits] / total)

@@ -39,9 +39,9 @@ def edge_features(
     X: Any, graphs: list[Graph], expected: tuple[int, ...] | None
 ) -> list[np.ndarray] | None:
     """Each example's (E, features), or None if there are none. `expected` is () for none."""
-    given = {len(example) == 3 for example in X} | (
-        {bool(expected)} if expected is not None else set()
-    )
+    given = {len(example) == 3 for example in X}
+    if expected is not None:
+        given.add(bool(expected))
     if len(given) > 1:
         raise ValueError("give edge features for every example or for none, in fit and in predict")
     if not given.pop():
@@ -122,9 +122,8 @@ class GridCRF(BaseCRF):
         return [[label for row in image for label in row] for image in rows]
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
-        graphs = [
-            grid(np.shape(image)[:2], self._num_states, neighbours=self.neighbours) for image in X
-        ]  # type: ignore[arg-type]
+        shapes = [(len(image), len(image[0])) for image in X]
+        graphs = [grid(shape, self._num_states, neighbours=self.neighbours) for shape in shapes]
         contrasts = [
             {
                 name: np.square(x[edges[:, 0]] - x[edges[:, 1]]).sum(1)

@@ -8,10 +8,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 
-from latentsp.estimators.base import Examples, pairwise_model, weighted_share
+from latentsp.estimators.base import Examples, pairwise_model
 from latentsp.estimators.graph import edge_features, edge_graph
 from latentsp.estimators.labels import as_list, options
 from latentsp.estimators.sequences import SequenceCRF
+from latentsp.estimators.summaries import weighted_share
 from latentsp.estimators.tabular import table_rows, table_targets
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.mapping import Model

@@ -10,7 +10,8 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from latentsp.estimators.base import BaseCRF, Examples, strongest, weighted_share
+from latentsp.estimators.base import BaseCRF, Examples
+from latentsp.estimators.summaries import strongest, weighted_share
 from latentsp.estimators.tabular import table_rows
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph

@@ -32,13 +32,12 @@ def _colour_layers(
     sizes: dict[str, int], factors: list[Group], guess: np.ndarray
 ) -> dict[str, np.ndarray]:
     starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
-    cliques = [
-        np.hstack([np.where(ids < 0, -1, ids + starts[k]) for k, ids in group.children.items()])[
-            group.outer
-        ]
-        for group in factors
-        if not group.is_wide
-    ]
+
+    def members(group: Group) -> np.ndarray:
+        parts = [np.where(ids < 0, -1, ids + starts[k]) for k, ids in group.children.items()]
+        return np.hstack(parts)[group.outer]
+
+    cliques = [members(group) for group in factors if not group.is_wide]
     total = sum(sizes.values())
     colours = colour(total, cliques, np.pad(guess, (0, total - len(guess))))
     return {layer: colours[starts[layer] :][:size] for layer, size in sizes.items()}

@@ -15,9 +15,8 @@ Index = Any  # an integer or boolean array: NumPy on the host, a tracer under ji
 Axes = tuple[int, ...]
 
 UNARY = "unary"
-MAX_NARROW_ARITY = (
-    12  # wider factors are not coloured apart, which would take a colour per variable
-)
+# Wider factors are not coloured apart, which would take a colour for each variable.
+MAX_NARROW_ARITY = 12
 
 
 @pytree

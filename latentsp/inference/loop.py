@@ -202,7 +202,7 @@ def converge(graph: Graph, problem: Problem) -> FixedPoint:
             ~state.point.converged & has_value & (clock < problem.solver.max_sweeps)
         )
 
-    carry = jnp.int32(0), state
-    return lax.while_loop(unfinished, lambda c: _block(graph, plan, problem.solver, *c), carry)[
-        1
-    ].point
+    _, state = lax.while_loop(
+        unfinished, lambda carry: _block(graph, plan, problem.solver, *carry), (jnp.int32(0), state)
+    )
+    return state.point

@@ -57,9 +57,8 @@ class Plan:
 
 def _extreme(values: Array) -> Array:
     """(rows, lanes): the maximum over the state axes."""
-    return largest(values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1]))[
-        :, 0
-    ]
+    states = math.prod(values.shape[1:-1])
+    return largest(values.reshape(len(values), states, values.shape[-1]))[:, 0]
 
 
 def _plan_port(
@@ -103,14 +102,14 @@ def _plan_layer(
 
 def make_plan(graph: Graph, scores: Scores, counting: Counting, temperature: Array) -> Plan:
     offset, spans, count = scores.constant, jnp.zeros_like(temperature), 0
-    factors, in_range = {}, {}
+    groups = {}
     for name, group_factors in scores.factors.items():
         outer, values = graph.groups[name].outer[:, None], group_factors.values
         top = finite(_extreme(values))
         values = values - per_row(top, values)
-        factors[name] = replace(group_factors, values=values)
         limit = MAX_SPAN[values.dtype.itemsize] * temperature * counting.factors[name]
-        in_range[name] = jnp.all((_extreme(-values) < limit) | ~outer, axis=0)
+        in_range = jnp.all((_extreme(-values) < limit) | ~outer, axis=0)
+        groups[name] = replace(group_factors, values=values), counting.factors[name], in_range
         offset = offset + jnp.where(outer, top, 0).sum(0)
         spans = spans + jnp.where(outer, _extreme(-finite(values)), 0).sum(0)
         count += outer.sum()
@@ -125,17 +124,7 @@ def make_plan(graph: Graph, scores: Scores, counting: Counting, temperature: Arr
 
     phases = []
     for phase in graph.sweep.phases:
-        ports = [
-            _plan_port(
-                graph,
-                p,
-                factors[p.group],
-                counting.factors[p.group],
-                in_range[p.group],
-                temperature,
-            )
-            for p in phase.ports
-        ]
+        ports = [_plan_port(graph, p, *groups[p.group], temperature) for p in phase.ports]
         plans = {layer: _plan_layer(phase, layer, ports, *parts) for layer, parts in layers.items()}
         phases.append(PhasePlan(tuple(ports), plans))
     convex = functools.reduce(jnp.logical_and, ((c > 0).all(0) for c in counting.nodes.values()))

@@ -70,7 +70,7 @@ def report(status: ArrayLike, where: str) -> None:
     """Raise for a bad value and warn for any other trouble, unless the status is traced."""
     if not is_concrete(status):
         return
-    outcome = Status(int(np.max(status, initial=0)))
+    outcome = Status(int(np.asarray(status).max(initial=0)))
     if outcome >= Status.BAD_SCORES:
         raise ValueError(f"{where}: {outcome.advice}")
     if outcome != Status.OK:

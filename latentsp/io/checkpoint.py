@@ -19,11 +19,11 @@ import numpy as np
 from latentsp.inference.structured import Cardinality, Potts, TruncatedLinear
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike
-from latentsp.learning.train import Fit
+from latentsp.learning.fit import Fit
 from latentsp.learning.trainer import TrainState
 
 FORMAT, VERSION = "latentsp", 1
-_SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "frozenset": frozenset}
+_SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _RECORDS: dict[str, Any] = {
     "Fit": Fit,
     "TrainState": TrainState,
@@ -126,11 +126,8 @@ def _read(archive: zipfile.ZipFile, name: str) -> bytes:
 
 def _decode_array(node: dict, archive: zipfile.ZipFile, like: Any) -> Any:
     dtype = jnp.dtype(node["dtype"]).newbyteorder("<")
-    array = (
-        np.frombuffer(_read(archive, f"arrays/{node['array']}"), dtype)
-        .reshape(node["shape"])
-        .copy()
-    )
+    raw = _read(archive, f"arrays/{node['array']}")
+    array = np.frombuffer(raw, dtype).reshape(node["shape"]).copy()
     if hasattr(like, "shape") and tuple(like.shape) != array.shape:
         raise _NeedsTemplate(
             f"it holds an array of shape {array.shape} where `like` has {like.shape}"

@@ -8,14 +8,9 @@ from typing import Any
 import numpy as np
 
 from latentsp.graphs.graph import Graph
-from latentsp.learning.dataset import (
-    Dataset,
-    check_lengths,
-    check_weights,
-    dataset,
-    example_input,
-    signature,
-)
+from latentsp.learning.batches import Dataset
+from latentsp.learning.bucketing import signature
+from latentsp.learning.dataset import check_lengths, check_weights, dataset, example_input
 
 
 @dataclass(frozen=True)
@@ -95,14 +90,7 @@ def chunked(
     else:
         for index in range(size):
             graph = graphs if isinstance(graphs, Graph) else graphs[index]
-            groups.setdefault(
-                (tuple(graph.shapes.items()), signature(example_input(inputs, index))), []
-            ).append(index)
-    return Chunked(
-        graphs,
-        inputs,
-        labels,
-        check_weights(weights, size),
-        max_bytes,
-        [np.array(ids) for ids in groups.values()],
-    )
+            shapes = tuple(graph.shapes.items()), signature(example_input(inputs, index))
+            groups.setdefault(shapes, []).append(index)
+    members = [np.array(ids) for ids in groups.values()]
+    return Chunked(graphs, inputs, labels, check_weights(weights, size), max_bytes, members)

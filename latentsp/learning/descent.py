@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from latentsp.inference.status import Status
-from latentsp.learning.dataset import Dataset
+from latentsp.learning.batches import Dataset
 from latentsp.learning.objective import Evaluation, Objective, Store
 from latentsp.learning.steppers import Request, Stepper, Verdict, full
 from latentsp.pytree import select
@@ -22,32 +22,25 @@ class Progress(NamedTuple):
     step: Array  # of the last value; one less than the first step until there is one
     value: Array
     is_finished: Array
-    status: Array
+    status: Any
 
 
 def begin(search: Any, store: Store, visits: Store, step: Array) -> Progress:
-    return Progress(
-        search,
-        store,
-        visits,
-        step - 1,
-        full((), 0),
-        full((), False, bool),
-        full((), Status.OK, jnp.int32),
-    )
+    status = full((), Status.OK, jnp.int32)
+    return Progress(search, store, visits, step - 1, full((), 0), full((), False, bool), status)
 
 
 def advanced(
     progress: Progress, search: Any, verdict: Verdict, store: Store, visits: Store
 ) -> Progress:
-    step, value = (
-        progress.step + verdict.has_value,
-        jnp.where(verdict.has_value, verdict.value, progress.value),
-    )
+    step = progress.step + verdict.has_value
+    value = jnp.where(verdict.has_value, verdict.value, progress.value)
     return Progress(search, store, visits, step, value, verdict.is_finished, verdict.status)
 
 
 def _value_fn(evaluate: Callable[[Any], Evaluation]) -> Callable[[Any], Array]:
+    """The objective as optax's line searches take it, with the evaluation's own gradient."""
+
     @jax.custom_jvp
     def value(params: Any) -> Array:
         return evaluate(params).value
@@ -78,12 +71,8 @@ def run(
 
     def one_evaluation(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         progress, values = carry
-        temperature = stepper.temperature
-        line = _value_fn(
-            lambda w: objective.evaluate(data, progress.store, w, temperature, key, progress.step)[
-                0
-            ]
-        )
+        at_last_step = stepper.temperature, key, progress.step
+        line = _value_fn(lambda w: objective.evaluate(data, progress.store, w, *at_last_step)[0])
         request = stepper.ask(progress.search, line)
         store = objective.remember(data, progress.store, progress.visits)
         evaluation, visits = objective.evaluate(

@@ -100,11 +100,8 @@ def _precondition(memory: Memory, gradient: Array) -> Array:
 def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memory:
     """Store a pair if its curvature is positive; otherwise only lengthen the next step."""
     curvature, size = _dot(move, change), _dot(change, change)
-    stored = (
-        wanted
-        & (curvature > 1e-6 * jnp.sqrt(size) * jnp.sqrt(_dot(move, move)))
-        & (curvature > 1e-30)
-    )
+    least = jnp.maximum(1e-6 * jnp.sqrt(size) * jnp.sqrt(_dot(move, move)), 1e-30)
+    stored = wanted & (curvature > least)
     slot = memory.added % len(memory.weights)
 
     def put(rows: Array, row: Array) -> Array:
@@ -120,13 +117,8 @@ def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memo
 
 
 def _new_counters(smoothing: Array) -> Counters:
-    return Counters(
-        full(WINDOW + 1, np.inf),
-        full((), 0),
-        full((), 0, np.int32),
-        smoothing,
-        full((), False, bool),
-    )
+    recent = full(WINDOW + 1, np.inf)
+    return Counters(recent, full((), 0), full((), 0, np.int32), smoothing, full((), False, bool))
 
 
 @pytree
@@ -144,17 +136,22 @@ class Lbfgs:
         )
 
     def begin(self, params: Any, memory: Memory) -> Search:
-        zeros, tries, phase = (
-            full(memory.moves.shape[1], 0),
-            full((), 0, np.int32),
-            full((), START, np.int32),
-        )
+        zeros = full(memory.moves.shape[1], 0)
+        tries, phase = full((), 0, np.int32), full((), START, np.int32)
         return Search(params, memory, zeros, zeros, full((), 1), tries, phase, full((), True, bool))
 
     def _steepest(self, params: Any, gradient: Array) -> Array:
         if self.penalty.norm != 1:
             return gradient
         return _flat(self.penalty.steepest(params, _unflat(gradient, params)))
+
+    def _direction(self, params: Any, memory: Memory, gradient: Array) -> Array:
+        steepest = self._steepest(params, gradient)
+        direction = -_precondition(memory, steepest)
+        if self.penalty.norm != 1:
+            return direction
+        # A weight at zero may only leave it downhill.
+        return jnp.where((_flat(params) == 0) & (direction * steepest >= 0), 0, direction)
 
     def _can_cool(self, counters: Counters) -> Array:
         return (self.temperature == 0) & (counters.smoothing * COOLING > COLDEST)
@@ -172,20 +169,13 @@ class Lbfgs:
         )
         # `tries` is -1 from the start until its value is reported.
         is_next_step = (search.phase != START) & (search.tries >= 0)
-        return Request(
-            select(search.phase == TRIAL, moved, search.params),
-            temperature,
-            is_next_step,
-            smoothing,
-        )
+        point = select(search.phase == TRIAL, moved, params)
+        return Request(point, temperature, is_next_step, smoothing)
 
     def _judge(self, counters: Counters, phase: Array, value: Array, is_settled: Array) -> Counters:
         """Record an accepted value, and decide whether progress has ended."""
-        recent = (
-            jnp.where(phase == START, counters.recent, jnp.roll(counters.recent, 1))
-            .at[0]
-            .set(value)
-        )
+        older = jnp.where(phase == START, counters.recent[1:], counters.recent[:-1])
+        recent = jnp.append(value, older)
         null_steps = jnp.where(phase == TRIAL, 0, counters.null_steps + (phase == NULL))
         tolerance = self.tolerance * jnp.where(self._can_cool(counters), 100, 1)
         is_flat = recent.max() - recent.min() <= tolerance * abs(value)
@@ -210,29 +200,21 @@ class Lbfgs:
         is_settled = jnp.where(accepted, evaluation.status == Status.OK, search.is_settled)
 
         # A new smoothing is a new objective, and so is a resumed one whose value has changed.
-        is_new = (request.scratch != old.smoothing) | (
-            (phase == START) & ~(abs(gain) <= 1e-4 * abs(value))
-        )
+        has_changed = (phase == START) & ~(abs(gain) <= 1e-4 * abs(value))
+        is_new = (request.scratch != old.smoothing) | has_changed
         forgets = is_new | ((phase == NULL) & (search.is_settled | (old.null_steps > 0)))
         memory = _add_pair(
             search.memory, accepted & (phase == TRIAL), move, gradient - search.gradient
         )
         counters = memory.counters._replace(scale=jnp.where(forgets, 0, memory.counters.scale))
         counters = select(is_new, _new_counters(request.scratch), counters)
-        counters = select(
-            accepted,
-            self._judge(counters, jnp.where(is_new, START, phase), value, is_settled),
-            counters,
-        )
+        judged = self._judge(counters, jnp.where(is_new, START, phase), value, is_settled)
+        counters = select(accepted, judged, counters)
         memory = memory._replace(weights=jnp.where(forgets, 0, memory.weights), counters=counters)
 
         params, gradient = select(
             accepted, (request.params, gradient), (search.params, search.gradient)
         )
-        steepest = self._steepest(params, gradient)
-        direction = -_precondition(memory, steepest)
-        if self.penalty.norm == 1:  # a weight at zero may only leave it downhill
-            direction = jnp.where((_flat(params) == 0) & (direction * steepest >= 0), 0, direction)
 
         rejected = (phase == TRIAL) & ~accepted
         # Towards the minimum of a parabola, by a power of two. Its products are exact, so every
@@ -240,20 +222,17 @@ class Lbfgs:
         ideal = slope / (2 * (gain + slope))
         shrink = jnp.where(ideal > 0.35, 0.5, jnp.where(ideal > 0.18, 0.25, 0.125))
         below_rounding = ~(-slope > jnp.finfo(value.dtype).eps * abs(old.recent[0]))
-        gives_up = below_rounding | (
-            search.tries + 1 >= jnp.where(is_settled, MAX_TRIES, MAX_TRIES_UNSETTLED)
-        )
+        tries = jnp.where(rejected, search.tries + 1, 0)
+        gives_up = below_rounding | (tries >= jnp.where(is_settled, MAX_TRIES, MAX_TRIES_UNSETTLED))
         must_report = accepted & (self.temperature == 0)
         next_phase = jnp.where((rejected & gives_up) | counters.is_spent, NULL, TRIAL)
         search = Search(
             params,
             memory,
             gradient,
-            direction,
+            self._direction(params, memory, gradient),
             jnp.where(rejected, search.rate * shrink, 1),
-            jnp.where(
-                must_report & (phase == START), -1, jnp.where(rejected, search.tries + 1, 0)
-            ).astype(jnp.int32),
+            jnp.where(must_report & (phase == START), -1, tries).astype(jnp.int32),
             jnp.where(must_report, REPORT, next_phase).astype(jnp.int32),
             is_settled,
         )

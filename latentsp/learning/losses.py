@@ -124,22 +124,14 @@ def _checked(
 ) -> Term:
     if labels is None:
         raise ValueError(f"{where} needs labels; use -1 for each unknown one")
-    potentials, labels = (
-        check_potentials(graph, potentials),
-        check_evidence(graph, labels, "labels"),
-    )
+    potentials = check_potentials(graph, potentials)
+    labels = check_evidence(graph, labels, "labels")
     if messages is not None and not (isinstance(messages, tuple) and len(messages) == 2):
         raise TypeError("messages must come from an earlier call of loss_with_messages")
     warm = tuple(check_messages(graph, half) for half in messages or (None, None))
     extras = criterion.extra_potentials(graph.shapes, jax.numpy.asarray(labels))
-    result = _term(
-        graph,
-        potentials,
-        extras,
-        labels,
-        replace(criterion, task_loss=None, clamped_loss=None),
-        warm,
-    )
+    criterion = replace(criterion, task_loss=None, clamped_loss=None)  # a new one would recompile
+    result = _term(graph, potentials, extras, labels, criterion, warm)
     raise_or_warn(result.status, where, graph, potentials)
     return result
 

@@ -12,7 +12,7 @@ from jax import Array
 from latentsp.graphs.graph import UNARY, Axes, Graph
 from latentsp.inference.potentials import Potentials, conform, row_shape
 from latentsp.inference.structured import Structured
-from latentsp.learning.dataset import Batch, Bucket
+from latentsp.learning.batches import Batch, Bucket
 
 Model = Callable[..., Potentials]
 

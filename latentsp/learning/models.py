@@ -52,10 +52,8 @@ def perturb(key: Array, params: Any, *, scale: float = 0.1) -> Any:
     """Add Gaussian noise to every parameter, which breaks the symmetry between hidden states."""
     leaves, structure = jax.tree.flatten(params)
     keys = jax.random.split(key, len(leaves))
-    return jax.tree.unflatten(
-        structure,
-        [
-            x + scale * jax.random.normal(k, jnp.shape(x), jnp.result_type(x, 0.0))
-            for x, k in zip(leaves, keys, strict=True)
-        ],
-    )
+
+    def noisy(x: Any, key: Array) -> Array:
+        return x + scale * jax.random.normal(key, jnp.shape(x), jnp.result_type(x, 0.0))
+
+    return jax.tree.unflatten(structure, map(noisy, leaves, keys))

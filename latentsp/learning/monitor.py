@@ -1,9 +1,22 @@
-"""Watch a run between its compiled stretches: progress, validation and callbacks."""
+"""Watch a run between its compiled stretches: progress, validation, callbacks and Ctrl-C."""
 
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+
+from latentsp.inference.status import Status
+from latentsp.learning import descent
+from latentsp.learning.descent import Progress
+from latentsp.learning.fit import Fit, fit_so_far
+from latentsp.learning.trainer import Run
+
+# Outside jit, the loop returns to the host to notice Ctrl-C and show progress. Each return copies
+# the state and allocates anew, so stretches grow to this share of the run, within these seconds.
+STRETCH_SHARE, STRETCH_SECONDS, MAX_STRETCH = 0.1, (0.5, 5.0), 1024
 
 
 @dataclass
@@ -23,7 +36,7 @@ class EarlyStopping:
         return self.misses >= self.patience
 
 
-class ProgressBar:
+class _ProgressBar:
     def __init__(self, steps: int, is_shown: bool) -> None:
         self.bar = None
         if is_shown:
@@ -43,3 +56,59 @@ class ProgressBar:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+
+
+def supervise(
+    run: Run,
+    evaluate: Callable | None,
+    max_steps: int,
+    stopping: EarlyStopping | None,
+    callback: Callable[[Fit], bool | None] | None,
+    check_every: int,
+    shows_progress: bool,
+) -> Fit:
+    """Run in stretches, with the checks between them. Their lengths do not affect the result."""
+    progress, start = run.progress, int(run.start.step)
+    values = np.zeros(max_steps + 1, progress.value.dtype)
+    done, stretch, status, first = -1, 1, None, time.perf_counter()
+
+    def absorb(latest: Progress, new: Any) -> int:
+        reached = int(latest.step) - start
+        values[done + 1 : reached + 1] = np.asarray(new)[: reached - done]
+        return reached
+
+    def fit() -> Fit:
+        latest = progress if status is None else progress._replace(status=np.int32(status))
+        return fit_so_far(run, latest, values, stopping.history if stopping else ())
+
+    pending: tuple[Progress, Any] = progress, []
+    bar = _ProgressBar(max_steps, shows_progress)
+    try:
+        while done < max_steps and not progress.is_finished and status is None:
+            goal = min(done + stretch, max_steps)
+            if stopping or callback:
+                goal = min(goal, (done // check_every + 1) * check_every)
+            began = time.perf_counter()
+            if evaluate:
+                pending = descent.run_on_host(run.stepper, evaluate, progress, start + done + 1)
+            else:
+                pending = run.compiled(progress, start + goal, MAX_STRETCH)
+            progress, done = pending[0], absorb(*pending)
+            now = time.perf_counter()
+            is_quick = now - began < np.clip(STRETCH_SHARE * (now - first), *STRETCH_SECONDS)
+            stretch = min(2 * stretch, MAX_STRETCH) if is_quick else max(1, stretch // 2)
+            bar.show(done, float(progress.value))
+            is_check = done % check_every == 0 or done == max_steps or progress.is_finished
+            if is_check and int(progress.status) < Status.INFEASIBLE:
+                is_stale = stopping and stopping.should_stop(progress.search.params)
+                if (callback and done > 0 and callback(fit())) or is_stale:
+                    status = Status.OK
+    except KeyboardInterrupt:
+        progress, done, status = pending[0], absorb(*pending), Status.INTERRUPTED
+        if callback and done > 0:
+            callback(fit())
+    finally:
+        bar.close()
+    if stopping is None or stopping.best_params is None:
+        return fit()
+    return replace(fit(), params=stopping.best_params)

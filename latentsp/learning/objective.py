@@ -13,7 +13,7 @@ from latentsp.graphs.graph import Graph
 from latentsp.inference.solver import Messages
 from latentsp.inference.status import Status, flag, worst
 from latentsp.learning import minibatch, sharding
-from latentsp.learning.dataset import Batch, Bucket, Dataset
+from latentsp.learning.batches import Batch, Bucket, Dataset, map_batches, with_batches
 from latentsp.learning.mapping import Model, map_bucket, pad_labels, pad_potentials
 from latentsp.learning.terms import Criterion, Term, cold_messages, term
 from latentsp.pytree import pytree, static
@@ -47,21 +47,19 @@ class Objective:
 
     def cold_store(self, data: Dataset) -> Store:
         def zeros(bucket: Bucket, batch: Batch) -> Any:
+            if not self.keep_messages:
+                return None
             criterion = self.criteria[data.buckets.index(bucket)]
             halves = bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float)
             cold = jax.eval_shape(lambda: cold_messages(*halves))
-            return (
-                jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
-                if self.keep_messages
-                else None
-            )
+            return jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
 
-        return sharding.map_batches(zeros, data)
+        return map_batches(zeros, data)
 
     def no_visits(self, data: Dataset, store: Store) -> Store:
         """Visits that change nothing when they are stored."""
         if self.batch_size is None:
-            return sharding.map_batches(lambda _, __, messages: Visit(None, messages), data, store)
+            return map_batches(lambda _, __, messages: Visit(None, messages), data, store)
         devices = sharding.num_devices(self.mesh)
         shares = iter(minibatch.shares(list(self.sizes), self.batch_size))
 
@@ -72,7 +70,7 @@ class Objective:
                 jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), messages),
             )
 
-        return sharding.map_batches(nothing, data, store)
+        return map_batches(nothing, data, store)
 
     def remember(self, data: Dataset, store: Store, visits: Store) -> Store:
         def write(bucket: Bucket, batch: Batch, old: Any, visit: Visit) -> Any:
@@ -84,7 +82,7 @@ class Objective:
             )
 
         def local(data: Dataset, pair: tuple, _: tuple) -> tuple:
-            return sharding.map_batches(write, data, *pair), ()
+            return map_batches(write, data, *pair), ()
 
         return sharding.spread(local, self.mesh, data)(data, (store, visits), ())[0]
 
@@ -102,7 +100,7 @@ class Objective:
         def local(data: Dataset, store: Store, common: tuple) -> tuple[Store, Evaluation]:
             criteria, params, temperature, key, step = common
             criteria = tuple(criterion.at_temperature(temperature) for criterion in criteria)
-            rows = sharding.map_batches(lambda *_: None, data)
+            rows = map_batches(lambda *_: None, data)
             if self.batch_size is not None:
                 data, store, rows = self._choose(data, store, jax.random.fold_in(key, 0), step)
             if key is not None:
@@ -113,7 +111,7 @@ class Objective:
             if self.mesh is not None:
                 value, gradient = lax.psum((value, gradient), sharding.AXIS)
                 status = lax.pmax(status, sharding.AXIS)
-            visits = sharding.map_batches(lambda _, __, *visit: Visit(*visit), data, rows, messages)
+            visits = map_batches(lambda _, __, *visit: Visit(*visit), data, rows, messages)
             return visits, Evaluation(value, gradient, status)
 
         common = self.criteria, params, temperature, key, step
@@ -125,11 +123,8 @@ class Objective:
     ) -> tuple[Dataset, Store, Store]:
         """This device's part of the minibatch, weighted to stand for the whole data set."""
         assert self.batch_size is not None
-        total, devices, batch_size = (
-            sum(self.sizes),
-            sharding.num_devices(self.mesh),
-            self.batch_size,
-        )
+        total, batch_size = sum(self.sizes), self.batch_size
+        devices = sharding.num_devices(self.mesh)
         cursor = minibatch.cursor_at(step, total, batch_size)
         shares = enumerate(minibatch.shares(list(self.sizes), batch_size))
 
@@ -148,11 +143,9 @@ class Objective:
                 chosen, weights=jnp.where(rows >= 0, chosen.weights * (total / batch_size), 0)
             )
 
-        rows = sharding.map_batches(pick, data)
-        store = sharding.map_batches(
-            lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows
-        )
-        return sharding.with_batches(data, sharding.map_batches(take, data, rows)), store, rows
+        rows = map_batches(pick, data)
+        store = map_batches(lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows)
+        return with_batches(data, map_batches(take, data, rows)), store, rows
 
     def _total(
         self,

@@ -12,7 +12,7 @@ from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
-from latentsp.graphs.graph import Graph
+from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference import engine
 from latentsp.inference.counting import CountingOption
 from latentsp.inference.decode import decode_checked
@@ -23,7 +23,7 @@ from latentsp.inference.scores import build_scores
 from latentsp.inference.solver import Messages, Solver
 from latentsp.inference.status import is_concrete, report, worst
 from latentsp.learning import sharding
-from latentsp.learning.dataset import Batch, Bucket, Dataset
+from latentsp.learning.batches import Batch, Bucket, Dataset, map_batches
 from latentsp.learning.mapping import Model, map_bucket
 
 
@@ -50,12 +50,11 @@ def predict(
         temperature, counting, solver: as for `infer`.
     """
     if joint or hidden is not None or (is_concrete(temperature) and temperature == 0):
-        return _predict(
-            model, params, data, "joint", evidence, hidden, (1.0, counting, solver), mesh
-        )
-    return _predict(
-        model, params, data, "likeliest", evidence, None, (temperature, counting, solver), mesh
-    )
+        task, temperature = "joint", 1.0  # at which hidden variables are summed out
+    else:
+        task = "likeliest"
+    options = temperature, counting, solver
+    return _predict(model, params, data, task, evidence, hidden, options, mesh)
 
 
 def predict_marginals(
@@ -70,9 +69,8 @@ def predict_marginals(
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
     """For each example, its variables' (N, K) marginals. The arguments are as for `predict`."""
-    return _predict(
-        model, params, data, "marginals", evidence, None, (temperature, counting, solver), mesh
-    )
+    options = temperature, counting, solver
+    return _predict(model, params, data, "marginals", evidence, None, options, mesh)
 
 
 def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
@@ -82,11 +80,11 @@ def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
 
 def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
     """One batch's evidence and hidden masks, in the bucket's shapes."""
-    size, states = bucket.graph(0).shapes["unary"]
-    allowed = None if evidence is None else np.ones((len(batch), size, states), bool)
-    summed = None if hidden is None else np.zeros((len(batch), size), bool)
     if evidence is None and hidden is None:
         return None, None
+    size, states = bucket.graph(0).shapes[UNARY]
+    allowed = None if evidence is None else np.ones((len(batch), size, states), bool)
+    summed = None if hidden is None else np.zeros((len(batch), size), bool)
     graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
     examples = zip(
         batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True
@@ -120,7 +118,7 @@ def _predict(
                 f"{len(values)}"
             )
     mesh = sharding.local_mesh(mesh)
-    masks = sharding.map_batches(
+    masks = map_batches(
         lambda bucket, batch: sharding.deal(_stack_masks(bucket, batch, evidence, hidden), mesh),
         data,
     )
@@ -134,7 +132,8 @@ def _predict(
         )
         for batch, result in zip(bucket.batches, results, strict=True):
             values, status = sharding.collect(result, len(batch), mesh)
-            values = np.asarray(values) if is_concrete(values) else values
+            if is_concrete(values):
+                values, status = np.asarray(values), np.asarray(status)
             statuses.append(status.max())
             for index, row, size in zip(
                 np.asarray(batch.ids), values, _own_size(bucket, batch), strict=True
@@ -170,8 +169,7 @@ def _predict_bucket(
             )
             return beliefs if task == "marginals" else beliefs.argmax(1).astype(jnp.int32), status
 
-        return map_bucket(
-            data.buckets[0], model, params, None, masks, lambda _, own: own, finish
-        ), ()
+        (bucket,) = data.buckets
+        return map_bucket(bucket, model, params, None, masks, lambda _, own: own, finish), ()
 
     return sharding.spread(local, mesh, data)(data, masks, (params, settings))[0]

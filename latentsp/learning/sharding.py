@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from latentsp.inference.status import is_concrete
-from latentsp.learning.dataset import Batch, Dataset
+from latentsp.learning.batches import Batch, Dataset, map_batches, with_batches
 
 AXIS = "data"
 
@@ -36,10 +36,8 @@ def num_devices(mesh: Mesh | None) -> int:
 
 
 def _place(tree: Any, mesh: Mesh, spec: P) -> Any:
-    sharding = NamedSharding(mesh, spec)
-    return (jax.device_put if is_concrete(tree) else jax.lax.with_sharding_constraint)(
-        tree, sharding
-    )
+    place: Callable = jax.device_put if is_concrete(tree) else jax.lax.with_sharding_constraint
+    return place(tree, NamedSharding(mesh, spec))
 
 
 def replicate(tree: Any, mesh: Mesh | None) -> Any:
@@ -73,37 +71,15 @@ def collect(tree: Any, size: int, mesh: Mesh | None) -> Any:
     return jax.tree.map(lambda x: (np.asarray(x) if is_concrete(x) else x)[order], tree)
 
 
-def map_batches(function: Callable[..., Any], data: Dataset, *trees: Any) -> tuple[tuple, ...]:
-    """`function(bucket, batch, ...)` for each batch, nested like the data set, as `trees` are."""
-    return tuple(
-        tuple(function(bucket, *items) for items in zip(bucket.batches, *own, strict=True))
-        for bucket, *own in zip(data.buckets, *trees, strict=True)
-    )
-
-
-def with_batches(
-    data: Dataset, batches: tuple[tuple, ...], graphs: Callable = lambda g: g
-) -> Dataset:
-    pairs = zip(data.buckets, batches, strict=True)
-    return Dataset(
-        tuple(
-            replace(bucket, graphs=graphs(bucket.graphs), sizes=graphs(bucket.sizes), batches=own)
-            for bucket, own in pairs
-        )
-    )
-
-
 def deal_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
     """Shard the examples and replicate the graphs. Filler has weight 0."""
 
     def one(_: Any, batch: Batch) -> Batch:
         dealt = deal(batch, mesh)
         is_real = _turns(len(batch), num_devices(mesh)) < len(batch)
-        return (
-            dealt
-            if is_real.all()
-            else replace(dealt, weights=dealt.weights * is_real.astype(dealt.weights.dtype))
-        )
+        if is_real.all():
+            return dealt
+        return replace(dealt, weights=dealt.weights * is_real.astype(dealt.weights.dtype))
 
     return with_batches(data, map_batches(one, data), lambda graphs: replicate(graphs, mesh))
 

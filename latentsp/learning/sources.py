@@ -1,17 +1,20 @@
 """Evaluations that go through the host: chunks, streams, and sums over processes."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from latentsp.inference.status import Status
 from latentsp.learning import sharding
+from latentsp.learning.batches import Dataset
 from latentsp.learning.chunks import Chunked
-from latentsp.learning.dataset import Dataset
 from latentsp.learning.descent import Progress
 from latentsp.learning.objective import Evaluation, Objective, Store
 from latentsp.learning.steppers import Request
@@ -50,12 +53,9 @@ def validation_loss(run: Run, data: Dataset) -> Callable[[Any], float]:
 
     def mean_loss(params: Any) -> float:
         sums = _value(*prepared, params, run.stepper.temperature), jnp.asarray(len(data), float)
-        total, count = (
-            sharding.sum_over_processes(sums, mesh)
-            if mesh is not None and mesh.is_multi_process
-            else sums
-        )
-        return float(total / count)
+        if mesh is not None and mesh.is_multi_process:
+            sums = sharding.sum_over_processes(sums, mesh)
+        return float(sums[0] / sums[1])
 
     return mean_loss
 
@@ -85,6 +85,20 @@ def _plan_chunks(run: Run, data: Chunked) -> list[int]:
     return data.plan(bytes_needed)
 
 
+def _check_processes_agree(run: Run, mesh: Mesh) -> None:
+    """Each process steps its own copy of the parameters, so all must start from one point."""
+    leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(run.progress.search.params))
+    own = int(run.start.step), zlib.crc32(b"".join(leaves)) >> 1
+    ranks = sorted({device.process_index for device in mesh.devices.flat})
+    table = np.outer(np.equal(ranks, jax.process_index()), own).astype(np.int32)
+    steps, checksums = np.asarray(sharding.sum_over_processes(table, mesh)).T.tolist()
+    if len(set(steps)) > 1 or len(set(checksums)) > 1:
+        raise ValueError(
+            f"the processes start from different parameters or steps (steps {steps}); give all "
+            "the same parameters, or load the newest checkpoint in every one"
+        )
+
+
 def host_evaluator(run: Run, data: Any) -> Callable[[Request, Progress], Result | None] | None:
     """How the host evaluates a request, or None if the whole loop can be compiled."""
     mesh = run.trainer.mesh
@@ -94,13 +108,14 @@ def host_evaluator(run: Run, data: Any) -> Callable[[Request, Progress], Result 
     if not isinstance(data, Dataset | Chunked | Iterator):
         raise TypeError(
             "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
-            "sets; "
-            f"got {type(data).__name__}"
+            f"sets; got {type(data).__name__}"
         )
     if not isinstance(data, Dataset) and run.trainer.batch_size is not None:
         raise ValueError(
             "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
         )
+    if mesh is not None and is_distributed:
+        _check_processes_agree(run, mesh)
     sizes = _plan_chunks(run, data) if isinstance(data, Chunked) else []
 
     def local(request: Request, progress: Progress) -> Result | None:

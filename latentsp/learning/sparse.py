@@ -74,6 +74,7 @@ def row_width(matrix: Any) -> int:
 
 def sparse_rows(matrix: sparse.csr_array, width: int) -> SparseRows:
     used = np.arange(width) < np.diff(matrix.indptr)[:, None]
-    columns, values = np.zeros(used.shape, np.int32), np.zeros(used.shape, np.float32)
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(matrix.dtype, np.float32))
+    columns, values = np.zeros(used.shape, np.int32), np.zeros(used.shape, dtype)
     columns[used], values[used] = matrix.indices, matrix.data
     return SparseRows(columns, values, matrix.shape[1])

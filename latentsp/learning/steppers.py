@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from latentsp.inference.status import Status, flag, worst
+from latentsp.inference.status import Status, flag
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
 from latentsp.pytree import pytree, select, static
@@ -76,13 +76,8 @@ class OptaxStepper:
         )
 
     def begin(self, params: Any, memory: Any) -> OptaxSearch:
-        return OptaxSearch(
-            params,
-            memory,
-            jnp.zeros((), float),
-            jax.tree.map(jnp.zeros_like, params),
-            jnp.array(False),
-        )
+        gradient = jax.tree.map(lambda w: full(w.shape, 0, w.dtype), params)
+        return OptaxSearch(params, memory, full((), 0), gradient, full((), False, bool))
 
     def ask(self, search: OptaxSearch, value_fn: Callable | None) -> Request:
         def advance() -> tuple[Any, Any]:
@@ -121,7 +116,6 @@ class OptaxStepper:
         problem = jnp.where(
             failed & search.has_begun & (problem == Status.BAD_SCORES), Status.NOT_FINITE, problem
         )
-        new = select(
-            failed, search, OptaxSearch(params, request.scratch, value, gradient, jnp.array(True))
-        )
-        return new, Verdict(True, ~(failed & search.has_begun), value, failed, worst(problem))
+        moved = OptaxSearch(params, request.scratch, value, gradient, jnp.array(True))
+        has_value, status = ~(failed & search.has_begun), problem.astype(jnp.int32)
+        return select(failed, search, moved), Verdict(True, has_value, value, failed, status)

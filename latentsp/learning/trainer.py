@@ -19,13 +19,13 @@ from latentsp.inference.infer import not_differentiable, poison
 from latentsp.inference.solver import Solver, check_solver
 from latentsp.inference.status import Status, flag, is_concrete, report, worst
 from latentsp.learning import descent, sharding
-from latentsp.learning.dataset import Dataset
+from latentsp.learning.batches import Dataset, map_batches
 from latentsp.learning.descent import Progress
 from latentsp.learning.lbfgs import Lbfgs
 from latentsp.learning.losses import TRUNCATED
 from latentsp.learning.mapping import Model, takes_key
 from latentsp.learning.objective import Objective, Store
-from latentsp.learning.penalty import check_penalty
+from latentsp.learning.penalty import Penalty, check_penalty
 from latentsp.learning.steppers import OptaxStepper
 from latentsp.learning.task_loss import TaskLossOption
 from latentsp.learning.terms import Criterion, check_criterion
@@ -89,10 +89,9 @@ class Trainer:
 
     def init(self, params: ArrayTree, data: Dataset, key: Array | None = None) -> TrainState:
         """The state before the first step."""
-        params = check_params(params)
-        return first_state(
-            stepper_for(self, params), params, objective_for(self, data).cold_store(data), key
-        )
+        params = _check_params(params)
+        store = objective_for(self, data).cold_store(data)
+        return _first_state(_stepper_for(self, params), params, store, key)
 
     def update(
         self, params: ArrayTree, state: TrainState, data: Dataset
@@ -104,20 +103,18 @@ class Trainer:
             )
         run = Run(self, params, data, state)
         progress, _ = run.compiled(run.progress, state.step + 1, 2)
-        status = run.status(progress)
+        state, status = run.conclude(progress)
         status = jnp.where(status == Status.NOT_CONVERGED, 0, status)
         report(status, "update")
-        info = StepInfo(
-            poison(status, progress.value), progress.is_finished & (status == Status.OK), status
-        )
-        return progress.search.params, run.state(progress), info
+        converged = progress.is_finished & (status == Status.OK)
+        info = StepInfo(poison(status, progress.value), converged, status)
+        return progress.search.params, state, info
 
 
-def check_params(params: ArrayTree) -> Any:
+def _check_params(params: ArrayTree) -> Any:
     def check(path: tuple, leaf: Any) -> Array:
-        if not isinstance(leaf, float | np.ndarray | np.floating | Array) or not jnp.issubdtype(
-            jnp.result_type(leaf), jnp.floating
-        ):
+        is_array = isinstance(leaf, float | np.ndarray | np.floating | Array)
+        if not is_array or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} is not an array of floats; keep what is not "
                 "trained out of params, and let the model close over it"
@@ -129,7 +126,7 @@ def check_params(params: ArrayTree) -> Any:
     return jax.tree.map_with_path(check, params)
 
 
-def stepper_for(trainer: Trainer, params: Any, is_stream: bool = False) -> Lbfgs | OptaxStepper:
+def _stepper_for(trainer: Trainer, params: Any, is_stream: bool = False) -> Lbfgs | OptaxStepper:
     penalty = check_penalty(params, trainer.regularization, trainer.norm)
     temperature = check_temperature(trainer.temperature)
     is_noisy = is_stream or trainer.batch_size is not None or takes_key(trainer.model)
@@ -171,30 +168,25 @@ def objective_for(trainer: Trainer, data: Dataset) -> Objective:
     if data.buckets[0].batches[0].labels is None:
         raise ValueError("the data set has no labels to train on")
     batch_size = trainer.batch_size
-    if batch_size is not None and not (
-        isinstance(batch_size, int | np.integer) and batch_size >= 1
-    ):
+    if not (batch_size is None or (isinstance(batch_size, int | np.integer) and batch_size >= 1)):
         raise ValueError(f"batch_size must be a positive integer; got {batch_size!r}")
     criteria = tuple(
         _criterion(trainer, bucket.graph(0), trainer.keep_messages) for bucket in data.buckets
     )
     sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
     batch_size = int(batch_size) if batch_size and batch_size < len(data) else None
-    return Objective(
-        criteria,
-        trainer.model,
-        sizes,
-        batch_size,
-        trainer.keep_messages,
-        sharding.local_mesh(trainer.mesh),
-    )
+    mesh = sharding.local_mesh(trainer.mesh)
+    return Objective(criteria, trainer.model, sizes, batch_size, trainer.keep_messages, mesh)
 
 
-def first_state(stepper: Any, params: Any, store: Store, key: Array | None) -> TrainState:
-    key = jax.random.key(0) if key is None else key
+@jax.jit
+def _seed(key: Array | None) -> Array:
+    return jax.random.bits(jax.random.key(0) if key is None else key, (2,), jnp.uint32)
+
+
+def _first_state(stepper: Any, params: Any, store: Store, key: Array | None) -> TrainState:
     memory = jax.tree.leaves(stepper.new_memory(params))
-    seed = jax.random.bits(key, (2,), jnp.uint32)
-    return TrainState(jnp.int32(0), seed, tuple(memory), tuple(jax.tree.leaves(store)))
+    return TrainState(jnp.int32(0), _seed(key), tuple(memory), tuple(jax.tree.leaves(store)))
 
 
 def _refill(template: Any, leaves: tuple[Array, ...]) -> Any:
@@ -218,15 +210,15 @@ class Run:
         state: TrainState | None,
         key: Array | None = None,
     ) -> None:
-        params = not_differentiable(check_params(params))
+        params = not_differentiable(_check_params(params))
         self.trainer, self.mesh = trainer, sharding.local_mesh(trainer.mesh)
-        self.stepper = stepper_for(trainer, params, isinstance(data, Iterator))
+        self.stepper = _stepper_for(trainer, params, isinstance(data, Iterator))
         self.unsharded = data if isinstance(data, Dataset) else Dataset(())
         self.objective = objective_for(trainer, data) if isinstance(data, Dataset) else None
         store = self.objective.cold_store(data) if self.objective else ()
         if state is not None and not isinstance(state, TrainState):
             raise TypeError(f"state must be an earlier fit's state; got {type(state).__name__}")
-        self.start = state or first_state(self.stepper, params, store, key)
+        self.start = state or _first_state(self.stepper, params, store, key)
 
         memory = _refill(jax.eval_shape(self.stepper.new_memory, params), self.start.optimizer)
         if memory is None:
@@ -256,14 +248,20 @@ class Run:
             self.stepper, self.objective, self.data, self.key, progress, last_step, capacity
         )
 
-    def status(self, progress: Progress) -> Array:
-        return worst(progress.status, flag(~self.stepper.penalty.is_valid(), Status.BAD_SETTING))
-
-    def state(self, progress: Progress) -> TrainState:
-        store = sharding.map_batches(
+    def conclude(self, progress: Progress) -> tuple[TrainState, Array]:
+        """The state to resume from, and the status."""
+        store = map_batches(
             lambda _, batch, x: sharding.collect(x, len(batch), self.mesh),
             self.unsharded,
             progress.store,
         )
         leaves = (tuple(jax.tree.leaves(tree)) for tree in (progress.search.memory, store))
-        return TrainState(jnp.maximum(progress.step, self.start.step), self.start.key, *leaves)
+        step, status = _settle(
+            self.stepper.penalty, self.start.step, progress.step, progress.status
+        )
+        return TrainState(step, self.start.key, *leaves), status
+
+
+@jax.jit
+def _settle(penalty: Penalty, first: Array, step: Array, status: Array) -> tuple[Array, Array]:
+    return jnp.maximum(step, first), worst(status, flag(~penalty.is_valid(), Status.BAD_SETTING))
