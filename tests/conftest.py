@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -6,9 +7,12 @@ import pytest
 
 # Tiny models spend their time compiling, so ask for the quickest compiler that this JAX has.
 FLAGS = ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
+FLAGS.append("--xla_cpu_parallel_codegen_split_count=1")
 if version("jaxlib").startswith("0.10."):
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(200_000)  # tracing makes millions of objects, and JAX's caches keep them
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from jax import Array
 
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference.scores import Scores, to_nodes
-from latentsp.inference.semirings import LogDomain, finite, soft_maximum
+from latentsp.inference.semirings import LogDomain, MaxPlus, Semiring, finite
 from latentsp.inference.tables import Incoming, layout_of
 from latentsp.inference.updates import Lambdas
 
@@ -28,9 +28,20 @@ def rounding_margin(magnitude: Array) -> Array:
 
 
 def upper_bound(
-    graph: Graph, scores: Scores, lam: Lambdas, temperature: Array, reweighted: Array | bool
+    graph: Graph,
+    scores: Scores,
+    lam: Lambdas,
+    temperature: Array | None = None,
+    reweighted: Array | bool = False,
 ) -> tuple[Array, Array]:
-    """The bound, and its rounding margin. `reweighted` chooses tree-reweighted over uniform."""
+    """The bound, and its rounding margin. `reweighted` chooses tree-reweighted over uniform.
+
+    No temperature means 0, by plain maxima, which compile and run far faster.
+    """
+
+    def ring_for(counting: Array) -> Semiring:
+        return MaxPlus() if temperature is None else LogDomain(temperature * counting)
+
     nodes, dtype = dict(scores.nodes), scores.unary.dtype
     root_weight = jnp.ones(graph.num_variables, dtype)
     terms = [scores.constant[None]]
@@ -40,7 +51,7 @@ def upper_bound(
             reweighted, group.rooted.astype(dtype) / graph.num_forests.astype(dtype), 0
         )
         rho = jnp.where(reweighted & group.outer, shares.sum(1), 1)
-        ring = LogDomain(temperature * rho)
+        ring = ring_for(rho)
         marginal = factors.messages(ring, incoming, layout_of(graph, name)) + incoming[UNARY]
         total = ring.total(marginal[:, 0], 1)
         terms.append(jnp.where(group.outer, total, 0))
@@ -55,6 +66,6 @@ def upper_bound(
         root_weight = to_nodes(graph, name, UNARY, root_weight, given_away)
     for layer, rest in nodes.items():
         weight = jnp.maximum(root_weight, 0) if layer == UNARY else jnp.ones(1, dtype)
-        terms.append(soft_maximum(rest, temperature * weight)[:, 0])
+        terms.append(ring_for(weight).total(rest, 1))
     every = jnp.concatenate(terms)
     return every.sum(), rounding_margin(abs(every).sum())

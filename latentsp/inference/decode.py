@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.inference import chain, engine, forest, rounding
-from latentsp.inference.bound import rounding_margin
+from latentsp.inference.bound import rounding_margin, upper_bound
 from latentsp.inference.counting import check_counting
 from latentsp.inference.engine import Settings
 from latentsp.inference.evidence import check_evidence, check_hidden, one_hot_scores
@@ -94,11 +94,11 @@ def _best_labelling(
         return method.best_labelling(graph, scores), no_bound, jnp.array(True), scores.unary
     solver = replace(settings.solver, unroll=None)
     settings = Settings(jnp.zeros(()), check_counting(graph, "uniform"), solver, first_order=True)
-    solution = engine.solve(graph, scores, settings, Messages({}))
-    assert isinstance(solution.detail, FixedPoint)
-    labels = rounding.improve(graph, scores, rounding.round_beliefs(graph, scores, solution.detail))
-    bound = true_bound(graph, scores, settings, solution)
-    return labels, bound, solution.converged, solution.detail.beliefs[UNARY]
+    point = engine.solve(graph, scores, settings, Messages({})).detail
+    assert isinstance(point, FixedPoint)
+    labels = rounding.improve(graph, scores, rounding.round_beliefs(graph, scores, point))
+    dual, margin = upper_bound(graph, scores, point.lam)
+    return labels, jnp.minimum(dual, point.value) + margin, point.converged, point.beliefs[UNARY]
 
 
 def _summed_out(graph: Graph, scores: Scores, settings: Settings, labels: Array) -> Array:

@@ -117,8 +117,7 @@ def solve(graph: Graph, scores: Scores, settings: Settings, messages: Messages) 
         point = (converge if settings.first_order else derivatives.implicit)(graph, problem)
 
     def at_zero(scores: Scores, point: FixedPoint) -> Array:
-        dual, _ = upper_bound(graph, scores, point.lam, jnp.zeros_like(point.value), False)
-        return jnp.minimum(point.value, dual)
+        return jnp.minimum(point.value, upper_bound(graph, scores, point.lam)[0])
 
     frozen_scores, frozen = lax.stop_gradient((scores, point))
     annealed = (temperature == 0) & (frozen.temperature > 0)

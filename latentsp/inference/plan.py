@@ -69,7 +69,8 @@ def _plan_port(
     slot_counting = counting[rows % group.size]
     if group.is_wide:
         return PortPlan(factors, None, in_range, slot_counting)
-    views = [factors, factors.mirror()] if len(port.positions) == 2 else [factors]
+    # A port for both ends of a pair sees each table with its target on the last axis.
+    views = [factors.mirror(), factors] if len(port.positions) == 2 else [factors]
     index = rows // group.size if len(factors.values) == 1 else rows
     values = jnp.concatenate([view.values for view in views])[index]
     exponentials = None

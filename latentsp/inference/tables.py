@@ -47,18 +47,18 @@ def resize(x: Array, shape: Axes, fill: float = 0) -> Array:
     return lax.pad(x, jnp.array(fill, x.dtype), [(0, 0, 0), *change, *rest])
 
 
-def _matrix_times_vector(ring: Semiring, matrix: Array, vector: Array) -> Array:
+def _contract(ring: Semiring, matrix: Array, vector: Array, axis: int) -> Array:
+    """Total each matrix, weighted by its vector, over axis 1 or 2. Axis 1 is faster."""
     size = vector.shape[1]
-    if (
-        isinstance(ring, Probabilities)
-        and matrix.shape[3:] == (1,)
-        and (size > MAX_UNROLLED or (size > 4 and vector.shape[2] == 1))
-    ):
-        return jnp.einsum("rkj,rjl->rkl", matrix[..., 0], vector, precision="highest")
+    if isinstance(ring, Probabilities) and matrix.shape[3:] == (1,) and size > MAX_UNROLLED:
+        return jnp.einsum(
+            "rjk,rjl->rkl", matrix[..., 0].swapaxes(1, axis), vector, precision="highest"
+        )
     if size > MAX_UNROLLED or (isinstance(ring, LogDomain) and size > 2):
-        return ring.total(ring.times(matrix, vector[:, None]), 2)
+        return ring.total(ring.times(matrix, jnp.expand_dims(vector, 3 - axis)), axis)
     # Slicing before multiplying keeps XLA from storing the K² products.
-    return ring.plus(*(ring.times(matrix[:, :, j], vector[:, j, None]) for j in range(size)))
+    parts = (lax.index_in_dim(matrix, j, axis, keepdims=False) for j in range(size))
+    return ring.plus(*(ring.times(part, vector[:, j, None]) for j, part in enumerate(parts)))
 
 
 @pytree
@@ -89,10 +89,9 @@ class Table:
     def message(self, ring: Semiring, others: Incoming, layout: Layout, target: Child) -> Array:
         """μ: the joint scores given the `others`, totalled onto the target's states."""
         if len(self.shape) == 2 and list(layout) == [UNARY]:
-            matrix = self.values.swapaxes(1, 2) if target.axes == (1,) else self.values
-            result = _matrix_times_vector(
-                ring, matrix, resize(others[UNARY][:, 0], matrix.shape[2:3])
-            )
+            other = 1 - target.axes[0]
+            vector = resize(others[UNARY][:, 0], (self.shape[other],))
+            result = _contract(ring, self.values, vector, 1 + other)
             lanes = result.shape[2:]
         else:
             terms = self.joint(ring, others, layout)

@@ -67,8 +67,8 @@ def mu(
 
     def contract(ring: Semiring, factors: Factors, incoming: Incoming) -> Array:
         if not group.is_wide:
-            target = layout[port.layer][port.positions[0]]
-            rest = without(layout, port.layer, port.positions[0])
+            target = layout[port.layer][port.positions[-1]]
+            rest = without(layout, port.layer, port.positions[-1])
             return pick(factors).message(ring, incoming, rest, target)
         rows = jnp.maximum(pick(port.rows), 0)
         if isinstance(ring, LogDomain):
