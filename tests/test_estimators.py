@@ -139,9 +139,8 @@ def test_without_all_pairs_unseen_weights_stay_zero_and_the_rest_are_optimal():
     assert not seen.all() and ((weights != 0) == seen).all()
     errors = (softmax(x @ weights + tagger.params_["bias"], 1) - truth) * (y[:, None] >= 0)
     np.testing.assert_allclose((x.T @ errors + weights)[seen], 0, atol=2e-3)
-    assert tagger.set_params(max_steps=0).fit(rows[:2], labels[:2]).params_["unary"] == approx(
-        weights
-    )
+    tagger.set_params(max_steps=0).fit(rows[:2], labels[:2])  # a warm start keeps the old pairs
+    np.testing.assert_array_equal(tagger.params_["unary"], weights)
 
 
 def test_new_lengths_do_not_compile(compilations):
