@@ -203,13 +203,33 @@ def log_partition(graph: Graph, scores: Scores, settings: Settings, solution: So
     return _envelope(graph, solution, scores, settings)
 
 
+@jax.custom_jvp
+def _solved(graph: Graph, messages: Messages, scores: Scores, settings: Settings) -> Solution:
+    return solve(graph, scores, settings, messages)
+
+
+@functools.partial(_solved.defjvp, symbolic_zeros=True)
+def _solved_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+    """Solving inside the rule spares a first derivative from tracing the solution's own."""
+    graph, messages, scores, settings = primals
+    solution = solve(graph, scores, settings, messages)
+    value, slope = _envelope_jvp((graph, solution, scores, settings), tangents)
+    fixed = lax.stop_gradient(solution)
+    zeros = jax.custom_derivatives.zero_from_primal(fixed, symbolic_zeros=True)
+    return replace(fixed, value=value), replace(zeros, value=slope)
+
+
 def evaluate(
     graph: Graph, scores: Scores, settings: Settings, messages: Messages
 ) -> tuple[Array, Solution]:
-    """`solve` and `log_partition` together."""
-    solution = solve(graph, scores, settings, messages)
-    value = log_partition(graph, scores, settings, solution)
-    return value, replace(solution, value=lax.stop_gradient(value))
+    """`solve` and `log_partition` together. Only the first result is differentiable."""
+    if settings.counting.is_exact and chain.applies(graph, scores):
+        solution = solve(graph, scores, settings, messages)
+        value = log_partition(graph, scores, settings, solution)
+    else:
+        solution = _solved(graph, messages, scores, settings)
+        value = solution.value
+    return value, lax.stop_gradient(replace(solution, value=value))
 
 
 def unary_beliefs(graph: Graph, scores: Scores, settings: Settings, solution: Solution) -> Array:
