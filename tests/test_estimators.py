@@ -180,3 +180,19 @@ def test_a_hidden_crf_sees_order_and_joins_a_graphs_components():
         1,
         0,
     ]
+
+
+def test_a_new_users_slips_are_named():
+    X, y = SENTENCES[:2], TAGS[:2]
+    tagger = ChainCRF(regularization=0.1).fit(SENTENCES, TAGS)
+    slips = {
+        "example 1 needs 3 labels and y has 2": lambda: ChainCRF().fit(X, [y[0], y[0]]),
+        "X has 2 examples and y has 1": lambda: tagger.score(X, y[:1]),
+        r"example 0 is a dict; for one example, pass \[example\]": lambda: tagger.predict(X[0]),
+        "row 0 is the string 'the'": lambda: ChainCRF().fit([["the", "cat"]], y[:1]),
+    }
+    for message, slip in slips.items():
+        with pytest.raises(ValueError, match=message):
+            slip()
+    with pytest.warns(UserWarning, match="none of these features was seen"):
+        tagger.predict([[{"token": "the"}] * 15] * 2)

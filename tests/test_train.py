@@ -357,3 +357,10 @@ def test_prediction_can_sum_hidden_variables_out():
     for x, mask, labels in zip(inputs, hidden, predicted, strict=True):
         exact = lsp.exact(lsp.chain(len(x), 3), tagger(params, x), hidden=mask)
         assert labels.tolist() == exact.labels.tolist()
+
+
+def test_a_fit_prints_briefly_and_is_not_taken_for_parameters():
+    fit = lsp.train(tagger, zeros(), chain_data())
+    assert "status=OK" in repr(fit) and len(repr(fit)) < 500
+    with pytest.raises(TypeError, match="pass fit.params"):
+        lsp.predict(tagger, fit, chain_data())

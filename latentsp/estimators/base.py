@@ -158,11 +158,8 @@ class BaseCRF(BaseEstimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
         rows, labels = self._rows(X), self._label_lists(X, y)
-        if not rows or len(rows) != len(labels):
-            raise ValueError(
-                f"X has {len(rows)} examples and y has {len(labels)}; they need the same number, "
-                "at least 1"
-            )
+        if not rows:
+            raise ValueError("X has no examples")
         if sample_weight is not None and not np.any(np.asarray(sample_weight)):
             raise ValueError("every sample weight is zero, so there is nothing to learn")
         previous = getattr(self, "params_", None) if self.warm_start else None
@@ -175,6 +172,7 @@ class BaseCRF(BaseEstimator):
         rows = encode_rows(rows, self.vocabulary_, width, grow=True)
         self.n_features_in_: int = rows[0].shape[1]
         graphs, inputs = self._examples(X, rows, True)
+        labelling.check_counts([graph.num_variables for graph in graphs], labels, "y")
         masks = labelling.encode_labels(labels, self.classes_)
         weights = labelling.class_weights(self.class_weight, self.classes_, masks)
         costs = self._costs(weights)
@@ -235,10 +233,10 @@ class BaseCRF(BaseEstimator):
             params["forbidden"] = self._forbidden_table(forbidden)
         evidence = None
         if known is not None:
-            masks = labelling.encode_labels(self._label_lists(X, known), self.classes_)
+            labels = self._label_lists(X, known)
+            labelling.check_counts([graph.num_variables for graph in graphs], labels, "known")
+            masks = labelling.encode_labels(labels, self.classes_)
             evidence = [self._per_state(mask, [1]) for mask in masks]
-            if [len(mask) for mask in masks] != [graph.num_variables for graph in graphs]:
-                raise ValueError("known must have the shape of y, with None for each unknown label")
         answers = self._solve(params, graphs, inputs, evidence, joint)
         if joint:
             return [states // self.states_per_label for states in answers]
@@ -285,14 +283,13 @@ class BaseCRF(BaseEstimator):
 
     def _hits(self, X: Any, y: Any) -> list[list[bool]]:
         """For each example and each known label, whether the prediction fits it."""
-        predicted = (self.classes_[i].tolist() for i in self._predict_indices(X, None, None, None))
+        predicted = [self.classes_[i].tolist() for i in self._predict_indices(X, None, None, None)]
+        labels = self._label_lists(X, y)
+        labelling.check_counts(list(map(len, predicted)), labels, "y")
+        pairs = (zip(*example, strict=True) for example in zip(predicted, labels, strict=True))
         return [
-            [
-                guess in labelling.options(label)
-                for guess, label in zip(*pair, strict=True)
-                if label is not None
-            ]
-            for pair in zip(predicted, self._label_lists(X, y), strict=True)
+            [guess in labelling.options(label) for guess, label in own if label is not None]
+            for own in pairs
         ]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

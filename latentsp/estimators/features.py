@@ -2,13 +2,15 @@
 
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 Vocabulary = dict[str, int]
+MAX_UNSEEN_ROWS = 20  # a few unknown words are normal; more, with no known feature, are a mistake
 
 
 def is_named(rows: Any) -> bool:
@@ -21,10 +23,28 @@ def is_named(rows: Any) -> bool:
     return isinstance(first, Mapping)
 
 
+def check_examples(examples: list) -> list:
+    """Name the usual slips: one example in place of a list of them, and tokens as rows."""
+    for index, rows in enumerate(examples):
+        if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
+            raise ValueError(
+                f"X is a list of examples, each with rows of features, but example {index} is a "
+                f"{type(rows).__name__}; for one example, pass [example]"
+            )
+        if isinstance(rows, list | tuple) and rows and isinstance(rows[0], str):
+            raise ValueError(
+                f"example {index}, row 0 is the string {rows[0]!r}; give each row's features, "
+                f"such as {{'word': {rows[0]!r}}}, and for one example pass [example]"
+            )
+    return examples
+
+
 def _add_attributes(row: Any, prefix: str, names: list[str], values: list[float]) -> None:
     if not isinstance(row, dict | Mapping):
         if not isinstance(row, list | tuple | set | frozenset):
-            raise TypeError(f"a row of features must be a dict or a list of names; got {row!r}")
+            raise TypeError(
+                f"the features are named, so each row must be a dict or a list of names; got {row!r}"
+            )
         names += [f"{prefix}{name}" for name in row]
         values += [1.0] * len(row)
         return
@@ -39,7 +59,8 @@ def _add_attributes(row: Any, prefix: str, names: list[str], values: list[float]
             _add_attributes(value, f"{prefix}{key}:", names, values)
         else:
             raise TypeError(
-                f"feature {key!r} is {value!r}; expected a string, a boolean or a number"
+                f"feature {key!r} is {value!r}; give a string, a boolean or a number, or leave "
+                "the key out"
             )
 
 
@@ -72,6 +93,8 @@ def encode_rows(
         parts = [_from_names(rows, vocabulary, grow) for rows in examples]
         width = max(len(vocabulary), 1)
         matrices = [sparse.csr_array(part, (len(part[2]) - 1, width)) for part in parts]
+        if sum(x.shape[0] for x in matrices) > MAX_UNSEEN_ROWS and not any(x.nnz for x in matrices):
+            warnings.warn("none of these features was seen in training", stacklevel=5)
     elif any(map(is_named, examples)):
         raise ValueError("the estimator was fitted on numeric features, but these are named")
     else:

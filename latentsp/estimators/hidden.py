@@ -141,7 +141,8 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the labelled examples that are classified correctly."""
-        pairs = zip(self.predict(X).tolist(), as_list(table_targets(y)), strict=True)
+        labels = (own[0] for own in self._label_lists(X, table_targets(y)))
+        pairs = zip(self.predict(X).tolist(), labels, strict=True)
         return weighted_share(
             [[] if label is None else [guess in options(label)] for guess, label in pairs],
             sample_weight,

@@ -23,6 +23,17 @@ def as_list(labels: Any) -> list:
     return labels.tolist() if hasattr(labels, "tolist") else list(labels)
 
 
+def check_counts(sizes: list[int], examples: Sequence[list], name: str) -> None:
+    if len(sizes) != len(examples):
+        raise ValueError(f"X has {len(sizes)} examples and {name} has {len(examples)}")
+    for index, (size, labels) in enumerate(zip(sizes, examples, strict=True)):
+        if size != len(labels):
+            raise ValueError(
+                f"example {index} needs {size} labels and {name} has {len(labels)}; give one for "
+                "each, with None for unknown"
+            )
+
+
 def find_classes(examples: Sequence[list]) -> np.ndarray:
     found = list(
         dict.fromkeys(c for labels in examples for label in labels for c in options(label))

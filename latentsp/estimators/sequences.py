@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from latentsp.estimators.base import BaseCRF, Examples
+from latentsp.estimators.features import check_examples
 from latentsp.graphs.arrays import pad_to
 from latentsp.graphs.builders import chain
 from latentsp.graphs.graph import UNARY, Graph
@@ -28,7 +29,7 @@ def _padded_chain(length: int, padded_length: int, states: int) -> Graph:
 
 class SequenceCRF(BaseCRF):
     def _rows(self, X: Any) -> list:
-        return list(X)
+        return check_examples(list(X))
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
         return [chain(x.shape[0], self._num_states) for x in rows], [{UNARY: x} for x in rows]

@@ -22,6 +22,7 @@ from latentsp.inference.search import find_feasible
 from latentsp.inference.semirings import finite
 from latentsp.inference.solver import Messages, Solver
 from latentsp.inference.status import Status, flag, is_concrete, worst
+from latentsp.inference.summary import summary
 from latentsp.inference.tempering import sharpen
 from latentsp.pytree import pytree
 
@@ -43,6 +44,8 @@ class Decoding:
     bound: Array
     optimal: Array
     status: Array
+
+    __repr__ = summary
 
     @property
     def gap(self) -> Array:

@@ -12,6 +12,7 @@ from latentsp.inference.host_model import HostModel, Scope, TooLargeError, host_
 from latentsp.inference.ordering import choose_order
 from latentsp.inference.potentials import Potentials
 from latentsp.inference.status import Status, report
+from latentsp.inference.summary import summary
 from latentsp.pytree import pytree
 
 MAX_AXES = 32
@@ -36,6 +37,8 @@ class Exact:
     labels: np.ndarray
     score: np.float64
     status: np.int32
+
+    __repr__ = summary
 
 
 @dataclass

@@ -23,6 +23,7 @@ from latentsp.inference.scores import Scores, build_scores
 from latentsp.inference.semirings import finite
 from latentsp.inference.solver import Messages, Solver, check_messages
 from latentsp.inference.status import Status, flag, is_concrete, report, worst
+from latentsp.inference.summary import summary
 from latentsp.pytree import pytree
 
 DEFAULT_SOLVER = Solver()
@@ -50,6 +51,8 @@ class Inference:
     sweeps: Array
     messages: Messages
     status: Array
+
+    __repr__ = summary
 
 
 def infer(

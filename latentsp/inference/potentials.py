@@ -73,9 +73,11 @@ def check_potentials(graph: Graph, potentials: Potentials) -> dict[str, Any]:
 def conform(shapes: Mapping[str, Axes], potentials: Potentials) -> dict[str, Any]:
     """`check_potentials`, for a graph with these shapes."""
     if not isinstance(potentials, Mapping):
+        shape = getattr(potentials, "shape", None)
+        kind = type(potentials).__name__ if shape is None else f"an array of shape {shape}"
         raise TypeError(
-            f"potentials must be a dict with keys from {list(shapes)}; "
-            f"got {type(potentials).__name__}"
+            f"potentials must be a dict with keys from {list(shapes)}, such as "
+            f"{{'unary': scores}}; got {kind}"
         )
     checked: dict[str, Any] = {}
     for name, potential in potentials.items():

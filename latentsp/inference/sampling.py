@@ -18,6 +18,7 @@ from latentsp.inference.scores import Scores, build_scores, conditional_scores, 
 from latentsp.inference.semirings import LogDomain, peak
 from latentsp.inference.solver import Solver
 from latentsp.inference.status import Status, flag, worst
+from latentsp.inference.summary import summary
 from latentsp.pytree import pytree
 
 
@@ -34,6 +35,8 @@ class Labelling:
     labels: Array
     score: Array
     status: Array
+
+    __repr__ = summary
 
 
 def _labelling(graph: Graph, labels: Array, score: Array, status: Array) -> Labelling:

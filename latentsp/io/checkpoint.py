@@ -107,6 +107,8 @@ def save(path: PathLike, value: Any) -> None:
 
     The file is replaced in one step: a crash or a failed write leaves the previous one whole.
     """
+    if not isinstance(path, PathLike):
+        raise TypeError(f"save takes the path first, then the value; got a {type(path).__name__}")
     arrays: list[np.ndarray] = []
     manifest = json.dumps(
         {"format": FORMAT, "version": VERSION, "value": _encode(value, arrays, "value")}

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from latentsp.inference.infer import poison
+from latentsp.inference.summary import summary
 from latentsp.learning.descent import Progress
 from latentsp.learning.trainer import Run, TrainState
 from latentsp.pytree import pytree
@@ -34,6 +35,8 @@ class Fit:
     status: Array
     objective: Array
     validation: Array
+
+    __repr__ = summary
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from latentsp.inference.evidence import check_evidence
 from latentsp.inference.infer import DEFAULT_SOLVER, poison, raise_or_warn
 from latentsp.inference.potentials import Potentials, check_potentials
 from latentsp.inference.solver import Messages, Solver, check_messages
+from latentsp.inference.summary import summary
 from latentsp.learning.task_loss import TaskLossOption
 from latentsp.learning.terms import Criterion, Term, check_criterion, term
 from latentsp.pytree import pytree
@@ -30,6 +31,8 @@ class LossInfo:
 
     messages: tuple[Messages, Messages]
     status: Array
+
+    __repr__ = summary
 
 
 def loss(

@@ -24,6 +24,7 @@ from latentsp.inference.solver import Messages, Solver
 from latentsp.inference.status import is_concrete, report, worst
 from latentsp.learning import sharding
 from latentsp.learning.batches import Batch, Bucket, Dataset, map_batches
+from latentsp.learning.fit import Fit
 from latentsp.learning.mapping import Model, map_bucket
 
 
@@ -111,6 +112,8 @@ def _predict(
 ) -> list[np.ndarray]:
     if not isinstance(data, Dataset):
         raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
+    if isinstance(params, Fit):
+        raise TypeError("expected parameters, not the whole result of train: pass fit.params")
     for name, values in {"evidence": evidence, "hidden": hidden}.items():
         if values is not None and len(values) != len(data):
             raise ValueError(

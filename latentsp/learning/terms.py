@@ -108,7 +108,10 @@ def _run(graph: Graph, scores: Scores, settings: Settings, messages: Messages) -
 
 
 def _run_both(graph: Graph, problems: list[tuple[Scores, Settings, Messages]]) -> list[_Half]:
-    """Solve two problems that differ only in their unaries with one copy of the compiled loop."""
+    """Solve two problems that differ only in their unaries with one copy of the compiled loop.
+
+    First derivatives only: the second ones come out of the map as NaN.
+    """
     scores = problems[0][0]
     varying = [(own.unary, *rest) for own, *rest in problems]
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *varying)

@@ -18,6 +18,7 @@ from latentsp.inference.engine import check_temperature
 from latentsp.inference.infer import not_differentiable, poison
 from latentsp.inference.solver import Solver, check_solver
 from latentsp.inference.status import Status, flag, is_concrete, report, worst
+from latentsp.inference.summary import summary
 from latentsp.learning import descent, sharding
 from latentsp.learning.batches import Dataset, map_batches
 from latentsp.learning.descent import Progress
@@ -58,6 +59,8 @@ class StepInfo:
     objective: Array
     converged: Array
     status: Array
+
+    __repr__ = summary
 
 
 @dataclass(frozen=True)
