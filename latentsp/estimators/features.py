@@ -42,9 +42,7 @@ def check_examples(examples: list) -> list:
 def _add_attributes(row: Any, prefix: str, names: list[str], values: list[float]) -> None:
     if not isinstance(row, dict | Mapping):
         if not isinstance(row, list | tuple | set | frozenset):
-            raise TypeError(
-                f"the features are named, so each row must be a dict or a list of names; got {row!r}"
-            )
+            raise TypeError(f"with named features, a row is a dict or a list of names; got {row!r}")
         names += [f"{prefix}{name}" for name in row]
         values += [1.0] * len(row)
         return
@@ -54,7 +52,7 @@ def _add_attributes(row: Any, prefix: str, names: list[str], values: list[float]
             values.append(1.0)
         elif isinstance(value, float | int | numbers.Real | np.bool_):
             names.append(f"{prefix}{key}")
-            values.append(value)
+            values.append(float(value))
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
             _add_attributes(value, f"{prefix}{key}:", names, values)
         else:
