@@ -41,9 +41,8 @@ def read(path: Path) -> tuple[list[list[dict]], list[list[str]]]:
             if i + offsets[0] >= 0 and i + offsets[-1] < len(tokens)
         } | {"first": "yes" if i == 0 else "no"}
 
-    return [[features(s, i) for i in range(len(s))] for s in sentences], [
-        [token[2] for token in s] for s in sentences
-    ]
+    tags = [[token[2] for token in s] for s in sentences]
+    return [[features(s, i) for i in range(len(s))] for s in sentences], tags
 
 
 def chunks(sentences: list[list[str]]) -> set[tuple]:
@@ -98,15 +97,5 @@ def run(context: Context) -> Iterator[str]:
         for share in (0, 0.7)
         for peer in (False, True)
     ]
-    yield table(
-        [
-            "",
-            "tags unknown",
-            "chunk F1",
-            "training (s)",
-            "memory (GB)",
-            "tokens/s, first call",
-            "tokens/s, second",
-        ],
-        rows,
-    )
+    header = "", "tags unknown", "chunk F1", "training (s)", "memory (GB)"
+    yield table([*header, "tokens/s, first call", "tokens/s, second"], rows)

@@ -51,12 +51,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def accuracy(predicted: Sequence, truth: Sequence) -> float:
-    return float(
-        np.mean(
-            np.concatenate([np.ravel(y) for y in predicted])
-            == np.concatenate([np.ravel(y) for y in truth])
-        )
-    )
+    guesses, answers = (np.concatenate([np.ravel(y) for y in part]) for part in (predicted, truth))
+    return float(np.mean(guesses == answers))
 
 
 def hide(labels: Sequence[np.ndarray], share: float, seed: int = 0) -> list[np.ndarray]:

@@ -26,11 +26,8 @@ def load(context: Context) -> tuple[np.ndarray, np.ndarray]:
     position = np.stack(np.meshgrid(*(np.linspace(-1, 1, n) for n in SHAPE), indexing="ij"), -1)
     for image, mask, (h, w) in zip(horses["images"], horses["masks"], horses["sizes"], strict=True):
         zoom = SHAPE[0] / h, SHAPE[1] / w
-        images.append(
-            np.concatenate(
-                [ndimage.zoom(image[:h, :w] / 64 - 2, (*zoom, 1), order=1), position], -1
-            )
-        )
+        colours = ndimage.zoom(image[:h, :w] / 64 - 2, (*zoom, 1), order=1)
+        images.append(np.concatenate([colours, position], -1))
         masks.append(ndimage.zoom(mask[:h, :w], zoom, order=0, mode="nearest").ravel())
     return np.float32(images), np.array(masks, int)
 
@@ -59,14 +56,10 @@ def with_grid(layers: list, x: jax.Array) -> dict:
 
 def run(context: Context) -> Iterator[str]:
     images, masks = load(context)
-    start = [init_mlp([9 * c, WIDTH], seed)[0] for seed, c in enumerate((5, WIDTH, WIDTH))] + [
-        (np.zeros((WIDTH, 4)), np.zeros(4))
-    ]
-    loose, grid, unrolled = (
-        lsp.factor_graph([2] * masks.shape[1]),
-        lsp.grid(SHAPE, 2),
-        lsp.Solver(unroll=5),
-    )
+    start = [init_mlp([9 * c, WIDTH], seed)[0] for seed, c in enumerate((5, WIDTH, WIDTH))]
+    start.append((np.zeros((WIDTH, 4)), np.zeros(4)))
+    loose, grid = lsp.factor_graph([2] * masks.shape[1]), lsp.grid(SHAPE, 2)
+    unrolled = lsp.Solver(unroll=5)
     methods = {
         "no edges": (per_pixel, loose, {}, lsp.Solver()),
         "grid, likelihood": (

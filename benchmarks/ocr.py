@@ -17,9 +17,8 @@ Words = tuple[list[np.ndarray], list[np.ndarray]]  # pixels and labels
 
 def load_words(context: Context, folds: set[int]) -> Words:
     letters = context.load("ocr_letters/letters.npz")
-    pixels = np.pad(letters["pixels"].reshape(-1, 128), ((0, 0), (0, 1)), constant_values=1).astype(
-        np.float32
-    )
+    pixels = letters["pixels"].reshape(-1, 128).astype(np.float32)
+    pixels = np.pad(pixels, ((0, 0), (0, 1)), constant_values=1)
     words = (
         np.split(rows, letters["offsets"][1:-1]) for rows in (pixels, letters["labels"].astype(int))
     )
@@ -50,15 +49,8 @@ def run(context: Context) -> Iterator[str]:
         result, seconds = timed(fit, x, labels)
         correct = accuracy(lsp.predict(model, result.params, chains(x_test), joint=True), y_test)
         likeliest = accuracy(lsp.predict(model, result.params, chains(x_test)), y_test)
-        rows.append(
-            [
-                name,
-                f"{result.objective[-1]:.2f}",
-                f"{correct:.1%}",
-                f"{likeliest:.1%}",
-                f"{seconds:.1f}",
-            ]
-        )
+        scores = f"{result.objective[-1]:.2f}", f"{correct:.1%}", f"{likeliest:.1%}"
+        rows.append([name, *scores, f"{seconds:.1f}"])
 
     def named(words: list[np.ndarray]) -> list:
         return [

@@ -1,9 +1,10 @@
 """Scaling of training.
 
-Chains of 20 with 10 states and 200 random features, half the labels hidden; ten steps of Adam after
-compilation. Each row runs in new processes. Working memory is the peak less what the process held
-after training on four examples, which is JAX and its compiler. Two processes each hold half the
-examples and are pinned to one core, like the single process that they are compared with.
+Chains of 20 with 10 states and 200 random features, half the labels hidden. Times are the best of
+three runs of ten Adam steps, after compilation. Each row runs in new processes. Working memory is
+the peak less what the process held after training on four examples, which is JAX and its compiler.
+Two processes each hold half of 20,000 examples and are pinned to one core, like the single process
+that they are compared with.
 """
 
 import os
@@ -33,11 +34,8 @@ class Generated(Sequence):
         return self.count
 
     def __getitem__(self, index: int) -> dict:
-        return {
-            "unary": np.random.default_rng(range(self.count)[index]).random(
-                (self.length, FEATURES), np.float32
-            )
-        }
+        rng = np.random.default_rng(range(self.count)[index])
+        return {"unary": rng.random((self.length, FEATURES), np.float32)}
 
 
 def examples(count: int, length: int) -> tuple:
@@ -49,6 +47,11 @@ def fit(data: object, steps: int, **options: object) -> float:
     return timed(lsp.train, lsp.linear, START, data, optimizer=ADAM, max_steps=steps, **options)[1]
 
 
+def step_time(data: object, **options: object) -> float:
+    fit(data, 1, **options)
+    return min(fit(data, STEPS, **options) for _ in range(3)) / (STEPS + 1)
+
+
 def baseline_memory() -> int:
     fit(lsp.dataset(*examples(4, 20)), 1)
     return peak_memory()
@@ -56,12 +59,8 @@ def baseline_memory() -> int:
 
 def in_memory(count: int, length: int) -> list[str]:
     before, data = baseline_memory(), lsp.dataset(*examples(count, length))
-    fit(data, 1)
-    return [
-        f"{count:,} × {length}",
-        f"{1e3 * fit(data, STEPS) / (STEPS + 1):.0f}",
-        f"{(peak_memory() - before) / 1e6:.0f}",
-    ]
+    step = step_time(data)
+    return [f"{count:,} × {length}", f"{1e3 * step:.0f}", f"{(peak_memory() - before) / 1e6:.0f}"]
 
 
 def streamed(budget: int) -> str:
@@ -83,12 +82,9 @@ def one_process(rank: int, processes: int, port: int) -> float:
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-    data, mesh = (
-        lsp.dataset(*examples(20_000 // processes, 20)),
-        jax.make_mesh((processes,), ("data",)),
-    )
-    fit(data, 1, mesh=mesh)
-    seconds = fit(data, STEPS, mesh=mesh) / (STEPS + 1)
+    data = lsp.dataset(*examples(20_000 // processes, 20))
+    mesh = jax.make_mesh((processes,), ("data",))
+    seconds = step_time(data, mesh=mesh)
     jax.distributed.shutdown()
     return seconds
 
@@ -97,11 +93,8 @@ def across(processes: int) -> float:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with ThreadPoolExecutor(processes) as pool:
-        return max(
-            pool.map(
-                lambda rank: in_new_process(one_process, rank, processes, port), range(processes)
-            )
-        )
+        ranks = range(processes)
+        return max(pool.map(lambda rank: in_new_process(one_process, rank, processes, port), ranks))
 
 
 def run(context: Context) -> Iterator[str]:

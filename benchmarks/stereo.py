@@ -18,18 +18,9 @@ LABELS, WEIGHT, CUTOFF = 16, 20.0, 2
 
 
 def data_costs(pair: dict) -> np.ndarray:
-    left, right, columns = (
-        pair["left"].astype(float),
-        pair["right"].astype(float),
-        np.arange(pair["left"].shape[1]),
-    )
-    return np.stack(
-        [
-            abs(left - right[:, np.maximum(columns - d, 0)]).sum(2).clip(max=60)
-            for d in range(LABELS)
-        ],
-        -1,
-    )
+    left, right = pair["left"].astype(float), pair["right"].astype(float)
+    shifted = (right[:, np.maximum(np.arange(right.shape[1]) - d, 0)] for d in range(LABELS))
+    return np.stack([abs(left - image).sum(2).clip(max=60) for image in shifted], -1)
 
 
 def solve(costs: np.ndarray, solver: lsp.Solver) -> object:

@@ -29,13 +29,10 @@ def test_each_folder_imports_only_from_those_above_it():
     for path in root.glob("*/*.py"):
         allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
         for node in ast.walk(ast.parse(path.read_text())):
-            names = (
-                [node.module]
-                if isinstance(node, ast.ImportFrom)
-                else [a.name for a in node.names]
-                if isinstance(node, ast.Import)
-                else []
-            )
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
             for name in (name for name in names if name.split(".")[0] == "latentsp"):
                 assert name.partition(".")[2].split(".")[0] in allowed, f"{path} imports {name}"
 
