@@ -97,6 +97,7 @@ def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
         "n_features_in_after_fitting",
         "supervised_y_no_nan",
         "requires_y_none",
+        "sample_weights_not_an_array",
     ],
 )
 def test_scikit_learns_checks_for_tables_pass(check):
@@ -108,12 +109,12 @@ def test_chains_of_one_are_logistic_regression_dense_or_sparse_with_weights():
     X, y, weights = rng.normal(size=(40, 3)), rng.integers(3, size=40), rng.random(40)
     with_bias = np.column_stack([X, np.ones(40)])
     expected = (
-        LogisticRegression(C=0.5, fit_intercept=False, tol=1e-8)
+        LogisticRegression(fit_intercept=False, tol=1e-8)
         .fit(with_bias, y, weights)
         .predict_proba(with_bias)
     )
     for rows in list(X[:, None]), [sparse.csr_matrix(x) for x in X]:
-        fitted = ChainCRF(regularization=2.0).fit(rows, y[:, None], weights)
+        fitted = ChainCRF().fit(rows, y[:, None], weights)
         np.testing.assert_allclose(np.concatenate(fitted.predict_proba(rows)), expected, atol=2e-3)
 
 

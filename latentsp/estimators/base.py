@@ -160,7 +160,8 @@ class BaseCRF(BaseEstimator):
         rows, labels = self._rows(X), self._label_lists(X, y)
         if not rows:
             raise ValueError("X has no examples")
-        if sample_weight is not None and not np.any(np.asarray(sample_weight)):
+        sample_weight = None if sample_weight is None else np.asarray(sample_weight, float)
+        if sample_weight is not None and not sample_weight.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn")
         previous = getattr(self, "params_", None) if self.warm_start else None
         if previous is None:
