@@ -1,7 +1,7 @@
 """Scaling of training.
 
 Chains of 20 with 10 states and 200 random features, half the labels hidden. Times are the best of
-three runs of ten Adam steps, after compilation. Each row runs in new processes. Working memory is
+two runs of ten Adam steps, after compilation. Each row runs in new processes. Working memory is
 the peak less what the process held after training on four examples, which is JAX and its compiler.
 Two processes each hold half of 20,000 examples and are pinned to one core, like the single process
 that they are compared with.
@@ -49,7 +49,7 @@ def fit(data: object, steps: int, **options: object) -> float:
 
 def step_time(data: object, **options: object) -> float:
     fit(data, 1, **options)
-    return min(fit(data, STEPS, **options) for _ in range(3)) / (STEPS + 1)
+    return min(fit(data, STEPS, **options) for _ in range(2)) / (STEPS + 1)
 
 
 def baseline_memory() -> int:
@@ -59,8 +59,9 @@ def baseline_memory() -> int:
 
 def in_memory(count: int, length: int) -> list[str]:
     before, data = baseline_memory(), lsp.dataset(*examples(count, length))
-    step = step_time(data)
-    return [f"{count:,} × {length}", f"{1e3 * step:.0f}", f"{(peak_memory() - before) / 1e6:.0f}"]
+    step, memory = step_time(data), peak_memory() - before
+    times = f"{1e3 * step:.0f}", f"{1e6 * step / (count * length):.2f}"
+    return [f"{count:,} × {length}", *times, f"{memory / 1e6:.0f}"]
 
 
 def streamed(budget: int) -> str:
@@ -68,7 +69,8 @@ def streamed(budget: int) -> str:
     fit(lsp.chunked(*examples(count, 20), max_bytes=budget), 1)
     return (
         f"With `max_bytes` at {budget / 1e6:.0f} MB, training on {10 * budget / 1e9:.0f} GB of "
-        f"features takes {(peak_memory() - before) / 1e6:.0f} MB of working memory."
+        f"features takes {(peak_memory() - before) / 1e6:.0f} MB of working memory, "
+        "compilation included."
     )
 
 
@@ -98,8 +100,9 @@ def across(processes: int) -> float:
 
 
 def run(context: Context) -> Iterator[str]:
-    rows = [in_new_process(in_memory, *size) for size in ((2_000, 20), (20_000, 20), (2_000, 200))]
-    yield table(["examples × variables", "a step (ms)", "working memory (MB)"], rows)
+    sizes = (2_000, 20), (5_000, 20), (20_000, 20), (50_000, 20), (2_000, 200), (5_000, 200)
+    header = "examples × variables", "a step (ms)", "for each variable (µs)", "working memory (MB)"
+    yield table(header, [in_new_process(in_memory, *size) for size in sizes])
     yield in_new_process(streamed, 200_000_000)
     one, two = across(1), across(2)
     yield table(

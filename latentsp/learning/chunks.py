@@ -43,14 +43,14 @@ class Chunked:
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
         """The chunk size for each shape, from what the compiler says that a chunk needs."""
+        aim = self.max_bytes / 4  # freed memory does not return to the system at once
         sizes = []
         for ids in self.groups:
             size = min(len(ids), 4)
             for attempt in range(8):
                 needed = bytes_needed(self.load(ids[:size], size))
-                # Aim below the budget: freed memory does not return to the system at once.
-                fitting = min(len(ids), math.floor(0.5 * size * self.max_bytes / needed))
-                if needed <= 0.6 * self.max_bytes and (attempt or fitting <= size):
+                fitting = min(len(ids), math.floor(size * aim / needed))
+                if needed <= 1.2 * aim and (attempt or fitting <= size):
                     break
                 if size == 1 and needed > self.max_bytes:
                     raise ValueError(
