@@ -195,5 +195,3 @@ def test_a_new_users_slips_are_named():
     for message, slip in slips.items():
         with pytest.raises(ValueError, match=message):
             slip()
-    with pytest.warns(UserWarning, match="none of these features was seen"):
-        tagger.predict([[{"token": "the"}] * 15] * 2)

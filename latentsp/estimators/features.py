@@ -2,7 +2,6 @@
 
 import itertools
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 from scipy import sparse
 
 Vocabulary = dict[str, int]
-MAX_UNSEEN_ROWS = 20  # a few unknown words are normal; more, with no known feature, are a mistake
 
 
 def is_named(rows: Any) -> bool:
@@ -91,8 +89,6 @@ def encode_rows(
         parts = [_from_names(rows, vocabulary, grow) for rows in examples]
         width = max(len(vocabulary), 1)
         matrices = [sparse.csr_array(part, (len(part[2]) - 1, width)) for part in parts]
-        if sum(x.shape[0] for x in matrices) > MAX_UNSEEN_ROWS and not any(x.nnz for x in matrices):
-            warnings.warn("none of these features was seen in training", stacklevel=5)
     elif any(map(is_named, examples)):
         raise ValueError("the estimator was fitted on numeric features, but these are named")
     else:
