@@ -8,7 +8,6 @@ import time
 import warnings
 
 import numpy as np
-from numpy.exceptions import VisibleDeprecationWarning
 from pystruct.learners import OneSlackSSVM
 from pystruct.models import EdgeFeatureGraphCRF
 
@@ -24,7 +23,7 @@ def examples(arrays, split):
 
 
 def main(source, target):
-    warnings.simplefilter("ignore", VisibleDeprecationWarning)
+    warnings.filterwarnings("ignore", "Creating an ndarray from ragged")
     arrays = dict(np.load(source))
     learner = OneSlackSSVM(
         EdgeFeatureGraphCRF(inference_method="ad3"), inference_cache=50, C=0.1, tol=0.1
