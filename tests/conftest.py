@@ -12,12 +12,21 @@ if version("jaxlib").startswith("0.10."):
     FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 jax.config.update("jax_traceback_in_locations_limit", 0)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(200_000)  # tracing makes millions of objects, and JAX's caches keep them
 
 
 @pytest.fixture
 def float64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def standard_promotion():
+    """For code that is written as users write it, and for optax's."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 

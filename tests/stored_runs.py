@@ -30,7 +30,7 @@ def with_triples_and_a_count(params, x):
     return {
         "unary": x @ params["emit"],
         "edges": pair,
-        "triples": pair[:, None, :] + pair,
+        "triples": pair[:, None, :] + pair[None],
         "all": lsp.Cardinality(pair[0]),
     }
 

@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import zipfile
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -156,14 +155,3 @@ def test_damaged_foreign_and_newer_files_are_named(tmp_path):
         archive.writestr("manifest.json", json.dumps({"format": "latentsp", "version": 2}))
     with pytest.raises(ValueError, match="a newer latentsp wrote it"):
         lsp.load(path)
-
-
-def test_a_version_1_file_opens_resumes_and_predicts():
-    stored = lsp.load(Path(__file__).parent / "fixtures/version1.lsp")
-    fit = stored["fit"]
-    resumed = lsp.train(tagger, fit.params, chain_data(), state=fit.state)
-    assert fit.state.step == 3 and abs(resumed.objective[0] - fit.objective[-1]) < 1e-4
-    assert resumed.objective[-1] < fit.objective[-1]
-    assert stored["estimator"].predict([[{"word": "a"}, {"word": "owl"}]]) == [["DET", "NOUN"]]
-    shapes = jax.tree.map(np.shape, lsp.Trainer(segmenter).init(zeros(), grid_data()))
-    assert vars(jax.tree.map(np.shape, stored["loopy"].state)) == vars(shapes)

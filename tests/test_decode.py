@@ -34,7 +34,7 @@ def test_loopy_scores_and_bounds_enclose_the_optimum():
             assert all(
                 scores[tuple(best.labels.at[i].set(k))] <= best.score + 1e-4 for k in range(count)
             )
-        proved += best.optimal
+        proved += bool(best.optimal)
     assert 15 <= proved < 30
 
 

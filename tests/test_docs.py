@@ -12,6 +12,7 @@ import pytest
 import latentsp as lsp
 from latentsp import estimators
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 ROOT = Path(__file__).parent.parent
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [

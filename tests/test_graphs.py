@@ -5,6 +5,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import latentsp as lsp
+from latentsp.graphs.schedule import schedule_of
 
 
 def random_graph(seed):
@@ -32,7 +33,7 @@ def test_chain_and_grid_list_their_edges_in_the_documented_order():
 @pytest.mark.parametrize("seed", range(20))
 def test_a_sweep_visits_each_node_once_and_never_two_of_one_factor_together(seed):
     graph = lsp.pad_graphs([random_graph(seed), random_graph(seed + 100)])[0]
-    steps = [row[row >= 0] for phase in graph.sweep.phases for row in phase.nodes["unary"]]
+    steps = [row[row >= 0] for row in schedule_of(graph.skeleton).members]
     assert sorted(np.concatenate(steps)) == list(range(graph.num_variables))
     for group in graph.groups.values():
         for step in steps:
@@ -78,8 +79,7 @@ def test_a_hub_with_a_long_tail_costs_what_its_edges_cost():
 
 def test_a_large_grid_has_two_colours_and_no_padding():
     graph = lsp.grid((512, 512), 2)
-    assert graph.sweep.num_slots("unary") == 1 + 4 * 512 * 511
-    assert len(graph.sweep.phases) == 2
+    assert graph.skeleton.schedule.owners.shape == (2, 2 * 512 * 511)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from helpers import TIGHT, graph_of, padded_potentials, stack
 from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
-from latentsp.inference import elementary
+from latentsp.core import numerics
 
 
 def tree_reweighted(graph):
@@ -211,11 +211,9 @@ def test_shared_tables_missing_keys_and_low_precision_inputs():
 
 def test_the_inner_loops_exp_and_log_are_accurate():
     x = -np.geomspace(1e-6, 85, 20_000, dtype=np.float32)
-    np.testing.assert_allclose(
-        jax.jit(elementary.negative_exp)(x), np.exp(np.float64(x)), rtol=5e-6
-    )
-    assert elementary.negative_exp(jnp.array([-jnp.inf, -1e30, 0.0])).tolist() == [0, 0, 1]
+    np.testing.assert_allclose(jax.jit(numerics.quick_exp)(x), np.exp(np.float64(x)), rtol=5e-6)
+    assert numerics.quick_exp(jnp.array([-jnp.inf, -1e30, 0.0])).tolist() == [0, 0, 1]
     y = np.geomspace(1e-30, 1e10, 20_000, dtype=np.float32)
     np.testing.assert_allclose(
-        jax.jit(elementary.positive_log)(y), np.log(np.float64(y)), rtol=5e-7, atol=1e-7
+        jax.jit(numerics.positive_log)(y), np.log(np.float64(y)), rtol=5e-7, atol=1e-7
     )

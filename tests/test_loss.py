@@ -51,7 +51,7 @@ def test_each_form_of_task_loss_gives_the_latent_hinge_loss_at_temperature_zero(
         ("hamming", with_unary(model, ~model.mask(LABELS))),
         (costs, with_unary(model, np.where(LABELS[:, None] < 0, 0, costs[LABELS]))),
         (
-            lambda y: {"edges": table * y[0]},
+            lambda y: {"edges": table * y[0].astype(float)},
             model.potentials | {"edges": model.potentials["edges"] + table},
         ),
     ]

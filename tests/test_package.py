@@ -9,15 +9,18 @@ from pathlib import Path
 
 import latentsp as lsp
 from latentsp import estimators
-from latentsp.inference import decode, elimination, infer, sampling
 from latentsp.learning import fit, losses, trainer
+from latentsp.queries import decode, exact, infer, sample
 
-LAYERS = ["pytree", "graphs", "inference", "learning", "io", "estimators", "cli"]
+LAYERS = [
+    *("core", "graphs", "factors", "model", "algorithms", "queries"),
+    *("data", "learning", "io", "estimators", "plots", "cli"),
+]
 RESULTS = [
     infer.Inference,
     decode.Decoding,
-    elimination.Exact,
-    sampling.Labelling,
+    exact.Exact,
+    sample.Labelling,
     losses.LossInfo,
     fit.Fit,
     trainer.StepInfo,

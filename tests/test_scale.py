@@ -12,8 +12,8 @@ from helpers import chain_data, grid_data, noisy_examples, run_script, segmenter
 from oracles import assert_trees_close
 
 import latentsp as lsp
-from latentsp.learning import descent
-from latentsp.learning.trainer import Run
+from latentsp.learning import loop
+from latentsp.learning.trainer import prepare
 
 SGD = optax.sgd(0.02)
 
@@ -58,12 +58,9 @@ def test_the_single_step_takes_a_mesh_under_jit():
 
 
 def test_only_the_objective_its_status_and_the_gradient_cross_devices():
-    run = Run(lsp.Trainer(segmenter, mesh=mesh(4)), zeros(), grid_data(hidden=0), None)
-    program = (
-        descent.run.lower(run.stepper, run.objective, run.data, run.key, run.progress, 1, 2)
-        .compile()
-        .as_text()
-    )
+    trainer, data = lsp.Trainer(segmenter, mesh=mesh(4)), grid_data(hidden=0)
+    prepared = prepare(trainer, zeros(), data, trainer.init(zeros(), data))
+    program = loop.run.lower(*prepared, 1, 2).compile().as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", program)
     reduced = " ".join(re.findall(r"= (.*?) all-reduce\(", program))
     assert sorted(re.findall(r"\[([\d,]*)\]", reduced)) == ["", "", "3,3", "3,3"]

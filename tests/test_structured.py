@@ -44,7 +44,7 @@ def test_pair_factors_equal_their_dense_tables(kind, edges):
         np.testing.assert_allclose(
             structured.marginals["unary"], dense.marginals["unary"], atol=2e-3
         )
-        expected = (dense.marginals["edges"] * pattern).sum((1, 2))
+        expected = (np.asarray(dense.marginals["edges"]) * pattern).sum((1, 2))
         np.testing.assert_allclose(structured.marginals["edges"].weight, expected, atol=5e-3)
 
 

@@ -205,13 +205,15 @@ def test_an_epoch_of_minibatches_visits_every_example_once_in_a_new_order():
         2.0 ** np.arange(24),
     )
     with jax.enable_x64():
-        fit = lsp.train(lambda w, x: {"unary": w * x}, 0.0, data, batch_size=4, max_steps=11)
+        fit = lsp.train(
+            lambda w, x: {"unary": w * x.astype(float)}, 0.0, data, batch_size=4, max_steps=11
+        )
     chosen = np.round(np.asarray(fit.objective) / (6 * np.log(2))).astype(int).reshape(2, 6)
     assert (chosen.sum(1) == 2**24 - 1).all() and (np.bitwise_count(chosen) == 4).all()
     assert set(chosen[0]) != set(chosen[1])
 
 
-def test_dropout_keys_frozen_parts_and_bfloat16():
+def test_dropout_keys_frozen_parts_and_bfloat16(standard_promotion):
     frozen = jnp.eye(3, dtype=jnp.bfloat16)
 
     def model(params, x, key):

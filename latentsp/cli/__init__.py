@@ -1,1 +1,1 @@
-"""The command, the demo and plots."""
+"""The command and its demo."""

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import ndimage
 from scipy.cluster.vq import kmeans2
 
-from latentsp.cli.plots import plot_beliefs, plot_objective
+from latentsp.data.dataset import dataset
 from latentsp.graphs.builders import factor_graph, grid
-from latentsp.learning.dataset import dataset
 from latentsp.learning.predict import predict, predict_marginals
 from latentsp.learning.train import train
+from latentsp.plots import plot_beliefs, plot_objective
 
 CLASSES, HIDDEN, NOISE = 4, 0.9, 0.25
 
@@ -27,7 +27,7 @@ def _photograph(step: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _per_pixel(params: dict, x: Any) -> dict:
-    return {"unary": x @ params["colour"] + params["bias"]}
+    return {"unary": x @ params["colour"] + params["bias"][None]}
 
 
 def _with_edges(params: dict, x: Any) -> dict:

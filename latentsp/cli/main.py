@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from latentsp.algorithms.solver import DEFAULT_SOLVER
 from latentsp.cli import output, solve
-from latentsp.inference.counting import NAMES
-from latentsp.inference.infer import DEFAULT_SOLVER
-from latentsp.inference.status import StatusWarning
+from latentsp.core.status import StatusWarning
+from latentsp.model.counting import NAMES
 
 EXIT_CODES = {"exact": 0, "bounded": 0, "infeasible": 3, "unconverged": 4, "no labelling found": 4}
 EXIT_HELP = (

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentsp.algorithms.elimination import Elimination
+from latentsp.algorithms.solver import Solver
+from latentsp.core.status import Status
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.inference.decode import decode
-from latentsp.inference.elimination import Elimination, small_host_model
-from latentsp.inference.host_model import TooLargeError
-from latentsp.inference.infer import infer
-from latentsp.inference.solver import Solver
-from latentsp.inference.status import Status
 from latentsp.io.uai import read_uai
 from latentsp.io.uai_queries import read_evidence, read_query
+from latentsp.model.listing import TooLargeError
+from latentsp.queries.decode import decode
+from latentsp.queries.exact import plan_elimination
+from latentsp.queries.infer import infer
 
 
 @dataclass
@@ -38,6 +39,14 @@ class Question:
     evidence: np.ndarray | None
     query: np.ndarray | None
 
+    @property
+    def hidden(self) -> np.ndarray | None:
+        return (
+            None
+            if self.query is None
+            else ~np.isin(np.arange(self.graph.num_variables), self.query)
+        )
+
 
 def read_question(options: argparse.Namespace) -> Question:
     graph, potentials = read_uai(options.model)
@@ -46,22 +55,15 @@ def read_question(options: argparse.Namespace) -> Question:
     return Question(options.task, graph, potentials, evidence, query)
 
 
-def _exactly(question: Question, max_bytes: int, announce: Callable[[str], None]) -> Answer:
-    announce("choosing an elimination order")
-    model = small_host_model(question.graph, question.potentials, question.evidence, max_bytes)
-    last = set() if question.query is None else set(question.query.tolist())
-    elimination = Elimination(model, max_bytes, last)
+def _by_elimination(question: Question, elimination: Elimination) -> Answer:
     answer = Answer(f"variable elimination, width {elimination.width}", "exact")
-    announce(answer.method)
     if question.task == "partition":
         answer.log_partition = float(elimination.log_partition())
     elif question.task == "marginals":
-        total, marginals = elimination.marginals(question.graph)
+        total, marginals = elimination.marginals()
         answer.log_partition, answer.marginals = float(total), marginals[UNARY]
     else:
-        total, answer.labels = elimination.best(
-            range(len(model.num_states)) if question.query is None else last
-        )
+        total, answer.labels = elimination.best()
         answer.score = answer.bound = float(total)
     if -np.inf in (answer.log_partition, answer.score):
         return Answer(answer.method, "infeasible")
@@ -82,10 +84,7 @@ def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
             np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None
         )
     else:
-        hidden = None
-        if question.query is not None:
-            hidden = ~np.isin(np.arange(graph.num_variables), question.query)
-        best = decode(*model, hidden=hidden, solver=solver)
+        best = decode(*model, hidden=question.hidden, solver=solver)
         status, is_exact = best.status, bool(best.optimal)
         answer = Answer("message passing and rounding", "", labels=np.asarray(best.labels))
         answer.score, answer.bound = float(best.score), float(best.bound)
@@ -102,7 +101,11 @@ def answer(
 ) -> Answer:
     if options.method != "messages":
         try:
-            return _exactly(question, int(options.max_memory * 2**30), announce)
+            announce("choosing an elimination order")
+            model = question.graph, question.potentials, question.evidence
+            elimination = plan_elimination(*model, int(options.max_memory * 2**30), question.hidden)
+            announce(f"eliminating, at width {elimination.width}")
+            return _by_elimination(question, elimination)
         except TooLargeError:
             if options.method == "exact":
                 raise

@@ -1,5 +1,6 @@
 """What the estimators share: encode, call `train` or `predict`, and decode."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,14 +12,15 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from latentsp.data.batches import Dataset
+from latentsp.data.dataset import dataset
+from latentsp.data.mapping import ModelFunction
+from latentsp.data.rungs import on_rungs
 from latentsp.estimators import labels as labelling
 from latentsp.estimators.features import encode_rows, is_named
 from latentsp.estimators.pairs import Restricted
-from latentsp.estimators.summaries import strongest, weighted_share
+from latentsp.estimators.ranking import strongest, weighted_share
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.batches import Dataset
-from latentsp.learning.dataset import dataset
-from latentsp.learning.mapping import Model
 from latentsp.learning.models import perturb
 from latentsp.learning.predict import predict, predict_marginals
 from latentsp.learning.train import train
@@ -28,10 +30,12 @@ Examples = tuple[list[Graph], list[dict]]  # graphs, and inputs keyed like the p
 
 def pairwise_model(params: dict, x: dict) -> dict:
     """Linear unaries; for each group one table, or one for each edge feature."""
-    potentials = {UNARY: x[UNARY] @ params[UNARY] + params["bias"] + x["offset"]}
-    for name in params.keys() - {UNARY, "bias", "forbidden"}:
+    potentials = {UNARY: x[UNARY] @ params[UNARY] + (params["bias"] + x["offset"])[None]}
+    for name in sorted(params.keys() - {UNARY, "bias", "forbidden"}):
         table = jnp.tensordot(x[name], params[name], 1) if name in x else params[name]
-        potentials[name] = table + params["forbidden"] if "forbidden" in params else table
+        potentials[name] = table
+        if "forbidden" in params:
+            potentials[name] += jnp.broadcast_to(params["forbidden"], table.shape)
     return potentials
 
 
@@ -72,7 +76,7 @@ class BaseCRF(BaseEstimator):
     _prefers_joint: ClassVar[bool] = False
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> ModelFunction:
         return pairwise_model
 
     def _rows(self, X: Any) -> list:
@@ -190,7 +194,9 @@ class BaseCRF(BaseEstimator):
             params = model.unpack(self._train(model, model.pack(start), data, costs))
         self.params_ = jax.tree.map(np.array, params)
 
-    def _train(self, model: Model, start: dict, data: Dataset, costs: np.ndarray | None) -> dict:
+    def _train(
+        self, model: ModelFunction, start: dict, data: Dataset, costs: np.ndarray | None
+    ) -> dict:
         fit = train(
             model,
             start,
@@ -248,11 +254,17 @@ class BaseCRF(BaseEstimator):
     def _solve(
         self, params: dict, graphs: list[Graph], inputs: list[dict], evidence: Any, joint: bool
     ) -> list[np.ndarray]:
-        data = dataset(graphs, inputs, pad_inputs=True)
-        if joint:
-            return predict(self._model, params, data, joint=True, evidence=evidence)
-        options = {"evidence": evidence, "temperature": self.temperature, "counting": self.counting}
-        return predict_marginals(self._model, params, data, **options)
+        solve = functools.partial(
+            predict_marginals, temperature=self.temperature, counting=self.counting
+        )
+        solve = functools.partial(predict, joint=True) if joint else solve
+        answers: list = [None] * len(graphs)
+        for ids, data, masks in on_rungs(graphs, inputs, evidence):
+            for index, answer in zip(
+                ids, solve(self._model, params, data, evidence=masks), strict=True
+            ):
+                answers[index] = answer[: graphs[index].num_variables]
+        return answers
 
     def _predict_indices(
         self, X: Any, known: Any, forbidden: Any, joint: bool | None

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from latentsp.data.mapping import ModelFunction
 from latentsp.estimators.base import BaseCRF, Examples, pairwise_model
 from latentsp.estimators.features import encode_rows
 from latentsp.graphs.builders import factor_graph, grid
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.mapping import Model
 
 
 def node_rows(X: Any) -> list:
@@ -73,7 +73,7 @@ class GraphCRF(BaseCRF):
     symmetric: bool = False
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> ModelFunction:
         return symmetric_model if self.symmetric else pairwise_model
 
     def _rows(self, X: Any) -> list:

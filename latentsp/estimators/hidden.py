@@ -8,20 +8,20 @@ import numpy as np
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 
+from latentsp.data.mapping import ModelFunction
 from latentsp.estimators.base import Examples, pairwise_model
 from latentsp.estimators.graph import edge_features, edge_graph
 from latentsp.estimators.labels import as_list, options
+from latentsp.estimators.ranking import weighted_share
 from latentsp.estimators.sequences import SequenceCRF
-from latentsp.estimators.summaries import weighted_share
 from latentsp.estimators.tabular import table_rows, table_targets
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.mapping import Model
 
 
 def _within_classes(blocks: Any, fill: float) -> Any:
     """(..., classes, states, states) as a table over all states, with `fill` between classes."""
     classes, states = blocks.shape[-3:-1]
-    same = jnp.eye(classes, dtype=bool)[:, None, :, None]
+    same = jnp.eye(classes, dtype=bool)[(None,) * (blocks.ndim - 3)][..., None, :, None]
     return jnp.where(same, blocks[..., None, :], fill).reshape(
         *blocks.shape[:-3], *[classes * states] * 2
     )
@@ -62,7 +62,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
     states_per_label: int = 3
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> ModelFunction:
         return hidden_model
 
     def __sklearn_tags__(self) -> Any:

@@ -10,19 +10,19 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from latentsp.data.mapping import ModelFunction
 from latentsp.estimators.base import BaseCRF, Examples
-from latentsp.estimators.summaries import strongest, weighted_share
+from latentsp.estimators.ranking import strongest, weighted_share
 from latentsp.estimators.tabular import table_rows
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.learning.mapping import Model
 
 
 def multilabel_model(params: dict, x: dict) -> dict:
     """The first state of each label scores 0, so that a weight means "for this label"."""
     unary = ((x[UNARY] @ params[UNARY])[0] + params["bias"]).reshape(-1, len(x["offset"]) - 1)
     edges = jnp.pad(params["edges"], ((0, 0), (1, 0), (1, 0)))
-    return {UNARY: jnp.pad(unary, ((0, 0), (1, 0))) + x["offset"], "edges": edges}
+    return {UNARY: jnp.pad(unary, ((0, 0), (1, 0))) + x["offset"][None], "edges": edges}
 
 
 class MultiLabelCRF(ClassifierMixin, BaseCRF):
@@ -33,7 +33,7 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
     """
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> ModelFunction:
         return multilabel_model
 
     def __sklearn_tags__(self) -> Any:

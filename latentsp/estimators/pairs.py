@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from latentsp.core.arrays import IN_BOUNDS
+from latentsp.data.mapping import ModelFunction
 from latentsp.graphs.graph import UNARY
-from latentsp.learning.mapping import Model
 
 
 def seen_together(rows: list, masks: list[np.ndarray]) -> np.ndarray:
@@ -23,7 +24,7 @@ def seen_together(rows: list, masks: list[np.ndarray]) -> np.ndarray:
 class Restricted:
     """A model whose unary weights are a vector, with an entry for each pair that is `kept`."""
 
-    model: Model
+    model: ModelFunction
     kept: np.ndarray  # (features, states)
 
     def pack(self, params: dict) -> dict:
@@ -31,9 +32,7 @@ class Restricted:
 
     def unpack(self, params: dict) -> dict:
         zeros, places = jnp.zeros(self.kept.size, params[UNARY].dtype), np.flatnonzero(self.kept)
-        table = zeros.at[places].add(
-            params[UNARY], mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        table = zeros.at[places].add(params[UNARY], **IN_BOUNDS)
         return params | {UNARY: table.reshape(self.kept.shape)}
 
     def __call__(self, params: dict, x: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Structure: builders, regions, colouring, padding and counting numbers, all in NumPy."""
+"""What is connected: builders, regions, families and schedules, in NumPy."""

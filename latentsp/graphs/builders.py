@@ -31,7 +31,7 @@ def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None 
 
 def chain(length: int, num_states: int) -> Graph:
     """A chain, whose group "edges" joins variables i and i + 1."""
-    return _lattice(1, _count("length", length, 0), _count("num_states", num_states, 1), 2)
+    return _lattice(1, _count("length", length, 0), _count("num_states", num_states, 1), None)
 
 
 def grid(shape: tuple[int, int], num_states: int, *, neighbours: int = 4) -> Graph:
@@ -65,19 +65,19 @@ def _build(
     return compile_graph(counts, groups, merges, max_states, colours=colours)
 
 
-def _lattice(height: int, width: int, num_states: int, neighbours: int) -> Graph:
-    """Data sets ask for the same few small graphs thousands of times, so those are cached."""
+def _lattice(height: int, width: int, num_states: int, neighbours: int | None) -> Graph:
+    """A grid, or with no `neighbours` a chain. Small ones are cached: data sets repeat them."""
     small = height * width <= MAX_CACHED_VARIABLES
     build = _build_lattice if small else _build_lattice.__wrapped__
     return build(height, width, num_states, neighbours)
 
 
 @functools.lru_cache(maxsize=256)
-def _build_lattice(height: int, width: int, num_states: int, neighbours: int) -> Graph:
+def _build_lattice(height: int, width: int, num_states: int, neighbours: int | None) -> Graph:
     pixel = np.arange(height * width, dtype=np.int32).reshape(height, width)
-    pairs = {"edges" if neighbours == 2 else "horizontal": (pixel[:, :-1], pixel[:, 1:])}
+    pairs = {"horizontal" if neighbours else "edges": (pixel[:, :-1], pixel[:, 1:])}
     colours = None
-    if neighbours >= 4:
+    if neighbours:
         pairs["vertical"] = pixel[:-1], pixel[1:]
     if neighbours == 8:
         pairs["diagonal"] = pixel[:-1, :-1], pixel[1:, 1:]

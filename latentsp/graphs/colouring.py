@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latentsp.graphs.arrays import join
+from latentsp.graphs.indices import join
 
 
 def colour(size: int, cliques: list[np.ndarray], guess: np.ndarray) -> np.ndarray:

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from latentsp.graphs import spanning
-from latentsp.graphs.arrays import join
 from latentsp.graphs.colouring import colour
-from latentsp.graphs.graph import UNARY, Graph, Group, Merge, Sweep
+from latentsp.graphs.graph import UNARY, Graph, Group, Merge
+from latentsp.graphs.indices import join
+from latentsp.graphs.layout import with_skeletons
 from latentsp.graphs.merging import find_merges
-from latentsp.graphs.schedule import schedule
 
 
 def draft_groups(
@@ -57,7 +57,7 @@ def compile_graph(
     is_region_graph: bool = False,
     colours: np.ndarray | None = None,
 ) -> Graph:
-    """Root, weight, colour and schedule the groups. `colours` is a colouring to try first."""
+    """Root, weight, colour and lay out the groups. `colours` is a colouring to try first."""
     size = len(num_states)
     factors = tuple(name for name, group in groups.items() if group.outer.any())
     sizes = {UNARY: size} | {name: g.size for name, g in groups.items() if g.inner.any()}
@@ -79,7 +79,7 @@ def compile_graph(
 
     is_ragged = bool((num_states != max_states).any())
     guess = depth % 2 if colours is None else colours
-    unscheduled = Graph(
+    draft = Graph(
         num_states=num_states,
         groups=groups,
         merges=merges,
@@ -87,8 +87,6 @@ def compile_graph(
         rank=rank,
         depth=depth,
         num_forests=np.array(num_forests, np.int32),
-        sweep=Sweep((), {}, {}),
-        descent={},
         max_states=max_states,
         factors=factors,
         layers=tuple(sizes),
@@ -97,7 +95,7 @@ def compile_graph(
         is_chain=bool(is_forest and _is_chain(size, groups)),
         is_ragged=is_ragged,
     )
-    (graph,) = schedule([unscheduled])
+    (graph,) = with_skeletons([draft])
     for array in jax.tree.leaves(graph):  # builders cache their graphs
         array.flags.writeable = False
     return graph

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from latentsp.graphs.arrays import join, row_keys
-from latentsp.graphs.graph import MAX_NARROW_ARITY, UNARY, Merge
+from latentsp.graphs.graph import UNARY, Merge
+from latentsp.graphs.indices import join, row_keys
+from latentsp.graphs.skeleton import MAX_NARROW_ARITY
 
 
 def find_merges(groups: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tuple[Merge, ...]]:

@@ -6,9 +6,10 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from latentsp.graphs.arrays import pad_to
-from latentsp.graphs.graph import UNARY, Axes, Graph, Group, Merge
-from latentsp.graphs.schedule import schedule
+from latentsp.core.arrays import resize
+from latentsp.core.axes import Axes
+from latentsp.graphs.graph import UNARY, Graph, Group, Merge
+from latentsp.graphs.layout import with_skeletons
 
 
 def pad_graphs(graphs: Iterable[Graph]) -> list[Graph]:
@@ -25,7 +26,7 @@ def pad_graphs(graphs: Iterable[Graph]) -> list[Graph]:
     if len(distinct) <= 1:
         return graphs
     originals = [jax.tree.map(np.asarray, graph) for graph in distinct.values()]
-    padded = dict(zip(distinct, schedule(_pad(originals)), strict=True))
+    padded = dict(zip(distinct, with_skeletons(_pad(originals)), strict=True))
     return [padded[id(graph)] for graph in graphs]
 
 
@@ -52,15 +53,15 @@ def _pad(graphs: list[Graph]) -> list[Graph]:
     return [
         replace(
             graph,
-            num_states=pad_to(graph.num_states, [size]),
+            num_states=resize(graph.num_states, [size]),
             groups={name: groups[name][index] for name in names},
             merges=merges[index],
             colours={
                 layer: np.concatenate([own := graph.colours.get(layer, rest[:0]), rest[len(own) :]])
                 for layer, rest in spare.items()
             },
-            rank=pad_to(graph.rank, [size]),
-            depth=pad_to(graph.depth, [size]),
+            rank=resize(graph.rank, [size]),
+            depth=resize(graph.depth, [size]),
             **common,
         )
         for index, graph in enumerate(graphs)
@@ -88,7 +89,7 @@ def _pad_groups(name: str, groups: list[Group | None]) -> list[Group]:
             columns = [positions[layer].index(axes) for axes in own]
             regions[layer][: group.size, columns] = group.regions[layer]
         arrays = group.scopes, group.real, group.outer, group.inner, group.rooted
-        scopes, real, outer, inner, rooted = (pad_to(array, [size]) for array in arrays)
+        scopes, real, outer, inner, rooted = (resize(array, [size]) for array in arrays)
         return Group(scopes, real, outer, inner, rooted, regions, shape, region_axes)
 
     return [pad(group if group is not None and group.size else empty) for group in groups]
@@ -102,6 +103,6 @@ def _pad_merges(graphs: list[Graph]) -> list[tuple[Merge, ...]]:
         empty = Merge(np.zeros(0, np.int32), np.zeros(0, np.int32), *key)
         for index, merges in enumerate(own):
             merge = merges.get(key, empty)
-            source, target = (pad_to(x, [size], -1) for x in (merge.source_rows, merge.target_rows))
+            source, target = (resize(x, [size], -1) for x in (merge.source_rows, merge.target_rows))
             padded[index] += (Merge(source, target, *key),)
     return padded

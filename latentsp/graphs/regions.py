@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from latentsp.graphs.arrays import join, row_keys
 from latentsp.graphs.compiler import compile_graph, draft_groups
-from latentsp.graphs.graph import MAX_NARROW_ARITY, UNARY, Graph, Group, Merge
+from latentsp.graphs.graph import UNARY, Graph, Group, Merge
+from latentsp.graphs.indices import join, row_keys
+from latentsp.graphs.skeleton import MAX_NARROW_ARITY
 from latentsp.graphs.validation import check_groups, check_num_states
 
 Links = dict[tuple[str, str], np.ndarray]  # (parent group, child group) -> (E, 2) rows

@@ -1,192 +1,124 @@
-"""Lay out the order of message updates. Graphs scheduled together get arrays of one shape."""
+"""Deal a loopy graph's nodes into one rectangular table of steps."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from latentsp.graphs.arrays import join, rank_within
-from latentsp.graphs.graph import Axes, Graph, Phase, Port, Sweep
+from latentsp.core.arrays import namespace, set_at, take
+from latentsp.core.axes import Axes, HostOrDevice
+from latentsp.graphs.indices import rank_within
+from latentsp.graphs.skeleton import Port, Schedule, Skeleton
 
-# A phase for each colour runs fastest; one phase that loops over the colours compiles fastest.
-MAX_UNROLLED_PORTS = 8
-SMALL = 2_000
-
-
-class _PortKey(NamedTuple):
-    group: str
-    layer: str
-    positions: Axes
+STEP_COST = 1_500  # starting a step takes as long as this many entries of its messages
+MAX_STEP_ENTRIES = 2**21  # of its messages, which bounds its temporary arrays
 
 
-class _Members(NamedTuple):
-    """Nodes or slots, with the step of each and its column within that step."""
-
-    ids: np.ndarray
-    step: np.ndarray
-    column: np.ndarray
+class Sizes(NamedTuple):
+    steps: int
+    members: int  # not counting the one that is always padding
+    widths: Axes  # of each port
 
 
-def _port_keys(graph: Graph) -> list[_PortKey]:
-    keys = []
-    for name in graph.factors:
-        group = graph.groups[name]
-        mirrored = group.arity == 2 and len(set(group.shape)) == 1
-        for layer, axes in group.axes.items():
-            if group.is_wide or mirrored:
-                keys.append(_PortKey(name, layer, tuple(range(len(axes)))))
-            else:
-                keys.extend(_PortKey(name, layer, (j,)) for j in range(len(axes)))
-    return keys
+class Seats(NamedTuple):
+    """Where each node and each slot sits in the table."""
+
+    steps: HostOrDevice  # (nodes,); a slot is in its node's step
+    nodes: HostOrDevice  # (nodes,) columns
+    slots: list[HostOrDevice]  # for each port, (factors, its positions) columns
 
 
-def _targets(graph: Graph, key: _PortKey) -> np.ndarray:
-    """The node of each of the port's rows, position after position; -1 if there is none."""
-    group = graph.groups[key.group]
-    nodes = group.children[key.layer].T[list(key.positions)]
-    return np.where(group.outer, nodes, -1).ravel()
+def _targets(skeleton: Skeleton) -> list[HostOrDevice]:
+    """For each port, (factors, its positions) nodes."""
+    return [f.children[:, np.array(port)] for f in skeleton.families for port in f.form.ports]
 
 
-def _balanced_steps(graph: Graph, keys: list[_PortKey]) -> dict[str, np.ndarray]:
-    """Deal each colour's nodes into steps of about equal work, so that padding stays small."""
-    work = {layer: np.ones(len(colours), int) for layer, colours in graph.colours.items()}
-    for key in keys:
-        nodes = _targets(graph, key)
-        work[key.layer] += np.bincount(nodes[nodes >= 0], minlength=len(work[key.layer]))
-    colours, load = (join(part[layer] for layer in graph.layers) for part in (graph.colours, work))
-    per_colour = np.bincount(colours, load, minlength=1)
-    pieces = np.ceil(per_colour / max(per_colour.mean(), load.max(initial=1))).astype(int)
-    by_load = np.argsort(-load, kind="stable")
-    turn = np.empty_like(by_load)
-    turn[by_load] = rank_within(colours[by_load])
-    steps = (np.cumsum(pieces) - pieces)[colours] + turn % pieces[colours]
-    splits = np.cumsum([len(work[layer]) for layer in graph.layers])[:-1]
-    return dict(zip(graph.layers, np.split(steps, splits), strict=True))
+def deal(skeleton: Skeleton, states: int, num_steps: int | None = None) -> tuple[Seats, Sizes]:
+    """Cut each colour into steps of about equal work: `num_steps` in all, or the quickest number.
 
-
-def _members(ids: np.ndarray, step: np.ndarray) -> _Members:
-    return _Members(ids, step, rank_within(step))
-
-
-def _table(members: _Members, steps: range, width: int) -> np.ndarray:
-    """The ids of the members in `steps`, as a (steps, width) array."""
-    inside = (members.step >= steps.start) & (members.step < steps.stop)
-    table = np.full((len(steps), width), -1, np.int32)
-    table[members.step[inside] - steps.start, members.column[inside]] = members.ids[inside]
-    return table
-
-
-def _sources(graph: Graph, key: _PortKey, rows: np.ndarray, slots: dict) -> dict[str, np.ndarray]:
-    """For each row of a port, the slots that its factor reads."""
-    group = graph.groups[key.group]
-    if group.is_wide:  # all of its messages are computed at once, from `Sweep.slots`
-        return {}
-    sources = {}
-    for layer, table in slots[key.group].items():
-        others = [np.delete(table, j, 1) if layer == key.layer else table for j in key.positions]
-        sources[layer] = np.concatenate(others)[np.maximum(rows, 0)]
-    return sources
-
-
-def _lay_out(
-    graph: Graph, keys: list[_PortKey], members: dict, phases: list[range], widths: list[dict]
-) -> Sweep:
-    """One graph's sweep, given the members of each layer and port and their common widths."""
-    slots = {
-        name: {layer: np.full(ids.T.shape, -1, np.int32) for layer, ids in group.children.items()}
-        for name, group in graph.groups.items()
-        if name in graph.factors
-    }
-    places = {layer: np.zeros(len(graph.colours[layer]), np.int32) for layer in graph.layers}
-    num_slots, num_places = dict.fromkeys(graph.layers, 0), dict.fromkeys(graph.layers, 0)
-    drafts = []
-    for steps, width in zip(phases, widths, strict=True):
-        nodes = {layer: _table(members[layer], steps, width[layer] + 1) for layer in graph.layers}
-        rows = {key: _table(members[key], steps, width[key]) for key in keys if width[key]}
-        owners = {}
-        for layer, table in nodes.items():
-            places[layer][table[table >= 0]] = num_places[layer] + np.flatnonzero(table >= 0)
-            num_places[layer] += table.size
-            ports = {key: ids for key, ids in rows.items() if key.layer == layer}
-            total = sum(width[key] for key in ports)
-            owners[layer] = np.full((len(steps), total), width[layer], np.int32)
-            start = 0
-            for key, ids in ports.items():
-                step, column = np.nonzero(ids >= 0)
-                ids, column = ids[step, column], column + start
-                owners[layer][step, column] = members[layer].column[_targets(graph, key)[ids]]
-                by_position = slots[key.group][layer][key.positions[0] :].reshape(-1)
-                by_position[ids] = num_slots[layer] + step * total + column
-                start += width[key]
-            num_slots[layer] += owners[layer].size
-        drafts.append((nodes, owners, rows))
-    for by_layer in slots.values():
-        for layer, table in by_layer.items():
-            by_layer[layer] = np.ascontiguousarray(np.where(table < 0, num_slots[layer], table).T)
-
-    def port(key: _PortKey, rows: np.ndarray) -> Port:
-        return Port(rows, _sources(graph, key, rows, slots), *key)
-
-    built = [Phase(n, o, tuple(port(*item) for item in rows.items())) for n, o, rows in drafts]
-    return Sweep(tuple(built), slots, places)
-
-
-def _sweeps(graphs: Sequence[Graph]) -> list[Sweep]:
-    keys = _port_keys(graphs[0])
-
-    def count(steps: list[dict[str, np.ndarray]]) -> int:
-        return 1 + max(int(step.max(initial=0)) for one in steps for step in one.values())
-
-    steps = [graph.colours for graph in graphs]
-    size = sum(group.scopes.size for group in graphs[0].groups.values())
-    if count(steps) * len(keys) <= (MAX_UNROLLED_PORTS if size > SMALL else 2):
-        phases = [range(step, step + 1) for step in range(count(steps))]
+    The colours keep their order, so the cuts do not change the result of a sweep.
+    """
+    colours, loads = skeleton.colours, np.maximum(skeleton.degrees, 1)
+    per_colour = np.bincount(colours, loads, minlength=1)
+    cuts = np.arange(1, 65 + (num_steps or per_colour.max() * states // MAX_STEP_ENTRIES))
+    widths = np.unique(np.ceil(np.unique(per_colour)[-64:, None] / cuts).clip(loads.max(initial=1)))
+    counts = np.ceil(per_colour / widths[:, None]).astype(int)
+    if num_steps:
+        costs = np.where(counts.sum(1) <= num_steps, widths, np.inf)
     else:
-        steps = [_balanced_steps(graph, keys) for graph in graphs]
-        phases = [range(count(steps))]
+        costs = counts.sum(1) * (widths * states + STEP_COST)
+        costs[1:][widths[1:] * states > MAX_STEP_ENTRIES] = np.inf
+    pieces = counts[costs.argmin()]
 
-    everyone = []
-    for graph, step in zip(graphs, steps, strict=True):
-        members: dict = {layer: _members(np.arange(len(s)), s) for layer, s in step.items()}
-        for key in keys:
-            nodes = _targets(graph, key)
-            rows = np.flatnonzero(nodes >= 0)
-            members[key] = _members(rows, step[key.layer][nodes[rows]])
-        everyone.append(members)
-    counts = {
-        key: np.max([np.bincount(m[key].step, minlength=count(steps)) for m in everyone], axis=0)
-        for key in everyone[0]
-    }
-    widths = [{key: int(n[list(phase)].max()) for key, n in counts.items()} for phase in phases]
-    return [_lay_out(g, keys, m, phases, widths) for g, m in zip(graphs, everyone, strict=True)]
+    # A node goes to the piece of its colour in which the middle of its load falls.
+    order, middles = np.argsort(colours, kind="stable"), np.empty(len(colours))
+    middles[order] = np.cumsum(loads[order]) - loads[order] / 2
+    shares = (middles - (np.cumsum(per_colour) - per_colour)[colours]) / per_colour[colours]
+    steps = ((np.cumsum(pieces) - pieces)[colours] + shares * pieces[colours]).astype(np.int32)
 
-
-def _descents(graphs: Sequence[Graph]) -> list[dict[str, np.ndarray]]:
-    """Order each forest's factors by depth. A level wider than the mean takes several steps."""
-    names = graphs[0].factors
-    height = 1 + max(int(graph.depth.max(initial=0)) for graph in graphs)
-    width = {name: -(-graphs[0].groups[name].size // max(height - 1, 1)) for name in names}
-    everyone, num_steps = [], 1
-    for graph in graphs:
-        levels, pieces = {}, np.zeros(height, int)
-        for name in names:
-            rows = np.flatnonzero(graph.groups[name].outer)
-            levels[name] = _members(rows, graph.depth[graph.groups[name].scopes[rows]].min(1))
-            np.maximum.at(pieces, levels[name].step, levels[name].column // width[name] + 1)
-        first = np.cumsum(pieces) - pieces
-        everyone.append(
-            {
-                name: _Members(rows, first[level] + column // width[name], column % width[name])
-                for name, (rows, level, column) in levels.items()
-            }
-        )
-        num_steps = max(num_steps, int(pieces.sum()))
-    return [{n: _table(one[n], range(num_steps), width[n]) for n in names} for one in everyone]
+    columns = []
+    for nodes in _targets(skeleton):
+        columns.append(np.full(nodes.shape, -1, np.int32))
+        columns[-1][nodes >= 0] = rank_within(steps[nodes[nodes >= 0]])
+    members = rank_within(steps)
+    used = (int(x.max(initial=0)) + 1 for x in (steps, members, *columns))
+    return Seats(steps, members, columns), Sizes(next(used), next(used), tuple(used))
 
 
-def schedule(graphs: Sequence[Graph]) -> list[Graph]:
-    """Fill in `sweep` and `descent` for graphs whose other arrays already share their shapes."""
-    descents = _descents(graphs) if graphs[0].is_forest else [{} for _ in graphs]
-    parts = zip(graphs, _sweeps(graphs), descents, strict=True)
-    return [replace(graph, sweep=sweep, descent=descent) for graph, sweep, descent in parts]
+def lay_out(skeleton: Skeleton, seats: Seats, sizes: Sizes) -> Schedule:
+    """Fill in the table, in NumPy or in JAX."""
+    xp = namespace(skeleton, seats)
+    width, num_members = sum(sizes.widths), sizes.members + 1
+
+    def table(columns: int, places: HostOrDevice, values: HostOrDevice, fill: int) -> HostOrDevice:
+        empty = np.full(sizes.steps * columns, fill, np.int32)
+        return set_at(empty, places, values).reshape(sizes.steps, columns)
+
+    each_port = iter(zip(_targets(skeleton), seats.slots, sizes.widths, strict=True))
+    ports, slots, owners, start = [], [], [np.zeros((sizes.steps, 0), np.int32)], 0
+    for index, family in enumerate(skeleton.families):
+        form, tables, stored = family.form, [], []
+        for positions in form.ports:
+            nodes, columns, own_width = next(each_port)
+            steps = take(seats.steps, nodes)
+            places = xp.where(nodes >= 0, steps * own_width + columns, -1)
+            rows = np.arange(len(nodes), dtype=np.int32)[:, None]
+            tables.append(
+                (
+                    table(own_width, places, xp.broadcast_to(rows, nodes.shape), -1),
+                    table(own_width, places, np.array([positions], np.int32), positions[0]),
+                )
+            )
+            owners.append(table(own_width, places, take(seats.nodes, nodes), sizes.members))
+            stored.append(
+                xp.where(nodes >= 0, steps * width + start + columns, sizes.steps * width)
+            )
+            start += own_width
+        slots.append(xp.concatenate(stored, axis=1))
+        others = np.arange(0 if form.is_wide else len(form.children) - 1, dtype=np.int32)[
+            None, None
+        ]
+        for number, (rows, at) in enumerate(tables):
+            skipping = others + (others >= at[..., None]).astype(np.int32)
+            flat = xp.where(
+                rows[..., None] >= 0, rows[..., None] * len(form.children) + skipping, -1
+            )
+            sources = take(slots[-1].ravel(), flat, sizes.steps * width)
+            ports.append(Port(rows, at, sources, index, number))
+    places = seats.steps * num_members + seats.nodes
+    members = table(num_members, places, np.arange(len(places), dtype=np.int32), -1)
+    columns = xp.concatenate(owners, axis=1)
+    nodes = xp.take_along_axis(members, columns, 1)
+    positions = xp.concatenate([owners[0], *(port.positions for port in ports)], axis=1)
+    is_first = (nodes >= 0) & (positions == 0)
+    return Schedule(members, columns, nodes, is_first, tuple(ports), tuple(slots), places)
+
+
+def schedule_of(skeleton: Skeleton) -> Schedule:
+    """A forest is seldom swept, and has none. It gets a step for each colour, with every seat."""
+    if skeleton.schedule is not None:
+        return skeleton.schedule
+    assert skeleton.walk is not None
+    slots = [np.arange(x.size, dtype=np.int32).reshape(x.shape) for x in _targets(skeleton)]
+    seats = Seats(skeleton.colours, np.arange(skeleton.num_nodes, dtype=np.int32), slots)
+    sizes = Sizes(skeleton.walk.num_colours, skeleton.num_nodes, tuple(x.size for x in slots))
+    return lay_out(skeleton, seats, sizes)

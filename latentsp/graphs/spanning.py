@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from latentsp.graphs.arrays import join, row_keys
+from latentsp.graphs.indices import join, row_keys
 
 Scopes = list[np.ndarray]  # one (F, arity) array for each group
 

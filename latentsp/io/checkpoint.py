@@ -16,11 +16,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from latentsp.inference.structured import Cardinality, Potts, TruncatedLinear
+from latentsp.factors.banded import Potts, TruncatedLinear
+from latentsp.factors.cardinality import Cardinality
+from latentsp.graphs.graph import Graph
+from latentsp.graphs.layout import laid_out_again
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike
 from latentsp.learning.fit import Fit
-from latentsp.learning.trainer import TrainState
+from latentsp.learning.state import TrainState
 
 FORMAT, VERSION = "latentsp", 1
 _SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -31,6 +34,8 @@ _RECORDS: dict[str, Any] = {
     "TruncatedLinear": TruncatedLinear,
     "Cardinality": Cardinality,
 }
+# What is stored of a graph. Its skeleton follows from these, and may change between releases.
+_GRAPH_FIELDS = ("num_states", "groups", "merges", "colours", "rank", "depth", "num_forests")
 # Looked up only when a file holds one, because they need scikit-learn.
 _ESTIMATORS = ("ChainCRF", "GraphCRF", "GridCRF", "HiddenCRF", "MultiLabelCRF")
 
@@ -95,6 +100,8 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
             "fields": {key: child(item, key) for key, item in vars(value).items()},
         }
     children, _ = _one_level(value)
+    if isinstance(value, Graph):
+        children = children[: len(_GRAPH_FIELDS)]
     if any(item is value for item in children):
         raise TypeError(
             f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them"
@@ -140,6 +147,14 @@ def _decode_array(node: dict, archive: zipfile.ZipFile, like: Any) -> Any:
     return array[()] if node["kind"] == "scalar" else array
 
 
+def _graph(fields: dict[str, Any], like: Graph) -> Graph:
+    """The template itself if it is the same graph, since it may have been padded with others."""
+    same = jax.tree.map(np.array_equal, fields, {name: getattr(like, name) for name in fields})
+    if jax.tree.all(same):
+        return like
+    return laid_out_again(dataclasses.replace(like, skeleton=None, **fields))  # type: ignore[arg-type]
+
+
 def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
     def child(item: Any, template: Any = None) -> Any:
         return _decode(item, archive, template)
@@ -169,6 +184,9 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
         estimator = getattr(importlib.import_module("latentsp.estimators"), node["estimator"])()
         vars(estimator).update({key: child(item) for key, item in node["fields"].items()})
         return estimator
+    if node.get("node") == "Graph" and isinstance(like, Graph):
+        pairs = zip(_GRAPH_FIELDS, node["children"], strict=False)
+        return _graph({name: child(item, getattr(like, name)) for name, item in pairs}, like)
     if "node" in node:
         parts, structure = _one_level(like)
         if type(like).__name__ != node["node"] or len(parts) != len(node["children"]):

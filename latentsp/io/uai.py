@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from latentsp.graphs.arrays import corner
+from latentsp.core.axes import Axes
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.inference.elimination import MAX_AXES
-from latentsp.inference.host_model import host_model
-from latentsp.inference.potentials import Potentials
+from latentsp.graphs.indices import corner
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike, Tokens, open_text
+from latentsp.model.listing import list_factors
+from latentsp.model.potentials import Potentials
 
 MAX_VARIABLES = MAX_FACTORS = 2**24
+MAX_ARITY = 32
 MAX_ENTRIES = 2**27  # in all the tables together, and in the unaries once padded
-# Each group adds to the compile time, so a shape joins a group if that pads this little.
+# A shape joins a group if that pads this little, so that a model has few groups.
 TOLERATED_PADDING = 20_000
-
-Scope = tuple[int, ...]
 
 
 def _holds_logs(path: PathLike) -> bool:
@@ -46,7 +45,7 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
     if size * max(counts, default=1) > MAX_ENTRIES:
         tokens.fail(f"variables × the largest state count exceeds the limit of {MAX_ENTRIES:,}")
 
-    tables: dict[Scope, np.ndarray] = {}
+    tables: dict[Axes, np.ndarray] = {}
     scale = math.log(log_base) if _holds_logs(path) else None
     for index, scope in enumerate(_read_scopes(tokens, counts)):
         table = _read_table(tokens, index, [counts[i] for i in scope], scale)
@@ -64,7 +63,7 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
 def _read_scopes(tokens: Tokens, counts: list[int]) -> list[list[int]]:
     scopes, entries = [], 0
     for index in range(tokens.integer("the number of factors", 0, MAX_FACTORS)):
-        arity = tokens.integer(f"the arity of factor {index}", 0, MAX_AXES)
+        arity = tokens.integer(f"the arity of factor {index}", 0, MAX_ARITY)
         scope = tokens.integers(arity, f"the scope of factor {index}", 0, len(counts) - 1)
         if len(set(scope)) < arity:
             tokens.fail(f"the scope of factor {index} lists a variable twice: {scope}")
@@ -100,13 +99,13 @@ def _read_table(
     return scores.reshape(shape)
 
 
-def _choose_groups(tables: dict[Scope, np.ndarray]) -> list[tuple[Scope, list[Scope]]]:
+def _choose_groups(tables: dict[Axes, np.ndarray]) -> list[tuple[Axes, list[Axes]]]:
     """Padded shapes, each with the scopes that it holds."""
-    by_shape: dict[Scope, list[Scope]] = {}
+    by_shape: dict[Axes, list[Axes]] = {}
     for scope, table in tables.items():
         if len(scope) != 1:
             by_shape.setdefault(table.shape, []).append(scope)
-    groups: list[tuple[Scope, list[Scope]]] = []
+    groups: list[tuple[Axes, list[Axes]]] = []
     for shape in sorted(by_shape, key=math.prod, reverse=True):
         scopes, options = by_shape[shape], []
         for i, (other, members) in enumerate(groups):
@@ -124,7 +123,7 @@ def _choose_groups(tables: dict[Scope, np.ndarray]) -> list[tuple[Scope, list[Sc
 
 
 def _assemble(
-    counts: list[int], tables: dict[Scope, np.ndarray]
+    counts: list[int], tables: dict[Axes, np.ndarray]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     potentials = {UNARY: np.zeros((len(counts), max(counts, default=1)))}
     for scope, table in tables.items():
@@ -155,13 +154,13 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     Weights beyond the range of float64, such as exp(-1000), are written in full. `read_uai` reads
     them back. Other tools may need `.LG` for those, and may not accept -inf in one.
     """
-    model = host_model(graph, potentials, None, max_entries=MAX_ENTRIES)
+    factors = list_factors(graph, potentials, None, max_entries=MAX_ENTRIES)
     show: Any = repr if _holds_logs(path) else _as_weight
     with replacing(path) as draft, open_text(draft, "w", path) as file:
-        print("MARKOV", len(model.num_states), sep="\n", file=file)
-        print(*model.num_states, file=file)
-        print(len(model.factors), file=file)
-        for scope, _ in model.factors:
+        print("MARKOV", graph.num_variables, sep="\n", file=file)
+        print(*np.maximum(graph.num_states, 1), file=file)
+        print(len(factors), file=file)
+        for _, _, scope, _ in factors:
             print(len(scope), *scope, file=file)
-        for _, table in model.factors:
+        for *_, table in factors:
             print(f"\n{table.size}\n{' '.join(map(show, table.ravel().tolist()))}", file=file)

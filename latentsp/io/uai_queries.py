@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from latentsp.graphs.graph import Graph
-from latentsp.inference.evidence import check_evidence
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike, Tokens, open_text
+from latentsp.model.evidence import check_evidence
 
 
 def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Data sets, losses, the training step, and prediction."""
+"""Program 2: criteria, one step and one loop; and prediction."""

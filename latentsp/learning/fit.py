@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from latentsp.inference.infer import poison
-from latentsp.inference.summary import summary
-from latentsp.learning.descent import Progress
-from latentsp.learning.trainer import Run, TrainState
-from latentsp.pytree import pytree
+from latentsp.core.arrays import namespace, to_host
+from latentsp.core.printing import brief_repr
+from latentsp.core.pytree import pytree
+from latentsp.core.status import poison
+from latentsp.learning.loop import Progress
+from latentsp.learning.state import TrainState
 
 
 @pytree
@@ -36,17 +36,21 @@ class Fit:
     objective: Array
     validation: Array
 
-    __repr__ = summary
+    __repr__ = brief_repr
 
 
-@jax.jit
-def _history(values: Array, first: Array, step: Array, last: Array, status: Array) -> tuple:
-    steps = step - first
-    return steps, poison(status, jnp.where(jnp.arange(len(values)) <= steps, values, last))
-
-
-def fit_so_far(run: Run, progress: Progress, values: Any, validation: Sequence[float] = ()) -> Fit:
-    state, status = run.conclude(progress)
-    steps, objective = _history(values, run.start.step, state.step, progress.value, status)
-    losses = jax.device_put(np.array(validation, objective.dtype))
-    return Fit(progress.search.params, state, steps, status, objective, losses)
+def make_fit(
+    progress: Progress,
+    state: TrainState,
+    status: Array,
+    values: Any,
+    validation: Sequence[float] = (),
+) -> Fit:
+    """`values` holds the objective after each step so far."""
+    first, step, last, values, status = to_host(
+        (progress.first_step, state.step, progress.value, values, status)
+    )
+    so_far = np.arange(len(values), dtype=np.int32) <= step - first
+    objective = poison(status, namespace(step, values).where(so_far, values, last))
+    results = step - first, status, objective, np.array(validation, objective.dtype)
+    return Fit(progress.search.params, state, *jax.device_put(results))

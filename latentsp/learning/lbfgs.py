@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from latentsp.inference.status import Status, flag
+from latentsp.core.arrays import full
+from latentsp.core.pytree import pytree, select
+from latentsp.core.status import Status, flag
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
-from latentsp.learning.steppers import Request, Verdict, failure, full
-from latentsp.pytree import pytree, select
+from latentsp.learning.steppers import Request, Verdict, failure
 
 WINDOW = 10  # steps over which progress is judged
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
@@ -27,7 +28,9 @@ MAX_NULL_STEPS, MAX_NULL_STEPS_UNSETTLED = 2, 10  # in a row
 COOLING, COLDEST = 0.2, 1e-3  # of the smoothing at temperature 0, which starts at 1
 # Curvature pairs: many save evaluations, until reading them costs more than an evaluation does.
 SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 12_000_000
-START, TRIAL, NULL, REPORT = range(4)
+# What an evaluation is for: the starting point, a trial along the line, a null step, or the true
+# value, at temperature 0, of a step or of the starting point.
+START, TRIAL, NULL, REPORT, REPORT_START = range(5)
 
 
 class Counters(NamedTuple):
@@ -113,7 +116,9 @@ def _add_pair(memory: Memory, wanted: Array, move: Array, change: Array) -> Memo
         put(memory.gradient_changes, change),
         put(memory.weights, 1 / curvature),
     )
-    return Memory(*pairs, memory.added + stored, memory.counters._replace(scale=scale))
+    return Memory(
+        *pairs, memory.added + stored.astype(jnp.int32), memory.counters._replace(scale=scale)
+    )
 
 
 def _new_counters(smoothing: Array) -> Counters:
@@ -165,10 +170,9 @@ class Lbfgs:
         cools = (search.phase == NULL) & counters.is_spent
         smoothing = counters.smoothing * jnp.where(cools, COOLING, 1)
         temperature = jnp.where(
-            (self.temperature > 0) | (search.phase == REPORT), self.temperature, smoothing
+            (self.temperature > 0) | (search.phase >= REPORT), self.temperature, smoothing
         )
-        # `tries` is -1 from the start until its value is reported.
-        is_next_step = (search.phase != START) & (search.tries >= 0)
+        is_next_step = (search.phase != START) & (search.phase != REPORT_START)
         point = select(search.phase == TRIAL, moved, params)
         return Request(point, temperature, is_next_step, smoothing)
 
@@ -176,7 +180,9 @@ class Lbfgs:
         """Record an accepted value, and decide whether progress has ended."""
         older = jnp.where(phase == START, counters.recent[1:], counters.recent[:-1])
         recent = jnp.append(value, older)
-        null_steps = jnp.where(phase == TRIAL, 0, counters.null_steps + (phase == NULL))
+        null_steps = jnp.where(
+            phase == TRIAL, 0, counters.null_steps + (phase == NULL).astype(jnp.int32)
+        )
         tolerance = self.tolerance * jnp.where(self._can_cool(counters), 100, 1)
         is_flat = recent.max() - recent.min() <= tolerance * abs(value)
         is_stuck = null_steps >= jnp.where(is_settled, MAX_NULL_STEPS, MAX_NULL_STEPS_UNSETTLED)
@@ -195,8 +201,10 @@ class Lbfgs:
         slope = _dot(self._steepest(search.params, search.gradient), move)
         gain = old.recent[0] - value
         descends = (gain > 0) & (gain >= -1e-4 * slope)
-        accepted = (problem == Status.OK) & jnp.where(phase == TRIAL, descends, phase != REPORT)
-        failed = (problem != Status.OK) & (phase != TRIAL)
+        accepted = (problem == Status.OK.value) & jnp.where(
+            phase == TRIAL, descends, phase < REPORT
+        )
+        failed = (problem != Status.OK.value) & (phase != TRIAL)
         is_settled = jnp.where(accepted, evaluation.status == Status.OK, search.is_settled)
 
         # A new smoothing is a new objective, and so is a resumed one whose value has changed.
@@ -232,12 +240,14 @@ class Lbfgs:
             gradient,
             self._direction(params, memory, gradient),
             jnp.where(rejected, search.rate * shrink, 1),
-            jnp.where(must_report & (phase == START), -1, tries).astype(jnp.int32),
-            jnp.where(must_report, REPORT, next_phase).astype(jnp.int32),
+            tries.astype(jnp.int32),
+            jnp.where(
+                must_report, jnp.where(phase == START, REPORT_START, REPORT), next_phase
+            ).astype(jnp.int32),
             is_settled,
         )
         has_value = jnp.where(
-            failed, ~request.is_next_step, (accepted & ~must_report) | (phase == REPORT)
+            failed, ~request.is_next_step, (accepted & ~must_report) | (phase >= REPORT)
         )
         is_done = has_value & counters.is_spent & ~self._can_cool(counters)
         stalled = flag(counters.null_steps >= MAX_NULL_STEPS_UNSETTLED, Status.STALLED)

@@ -6,16 +6,19 @@ from typing import Any
 import jax
 from jax import Array
 
+from latentsp.algorithms.settings import check_settings
+from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
+from latentsp.core.arrays import is_concrete
+from latentsp.core.printing import brief_repr
+from latentsp.core.pytree import pytree
+from latentsp.core.status import poison, report
 from latentsp.graphs.graph import Graph
-from latentsp.inference.counting import CountingOption
-from latentsp.inference.evidence import check_evidence
-from latentsp.inference.infer import DEFAULT_SOLVER, poison, raise_or_warn
-from latentsp.inference.potentials import Potentials, check_potentials
-from latentsp.inference.solver import Messages, Solver, check_messages
-from latentsp.inference.summary import summary
-from latentsp.learning.task_loss import TaskLossOption
-from latentsp.learning.terms import Criterion, Term, check_criterion, term
-from latentsp.pytree import pytree
+from latentsp.learning.criteria import Criterion, Example, Marginal, Program1, Term, check_program
+from latentsp.learning.task_loss import TaskLossArgument
+from latentsp.model.counting import CountingArgument
+from latentsp.model.evidence import as_mask, check_evidence
+from latentsp.model.messages import Messages, check_messages
+from latentsp.model.potentials import Potentials, check_potentials, dtype_of, raise_on_bad_scores
 
 TRUNCATED = Solver(unroll=10)
 
@@ -32,7 +35,7 @@ class LossInfo:
     messages: tuple[Messages, Messages]
     status: Array
 
-    __repr__ = summary
+    __repr__ = brief_repr
 
 
 def loss(
@@ -41,11 +44,11 @@ def loss(
     labels: Any,
     *,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
-    task_loss: TaskLossOption = None,
+    counting: CountingArgument = None,
+    task_loss: TaskLossArgument = None,
     solver: Solver = DEFAULT_SOLVER,
-    clamped_counting: CountingOption = None,
-    clamped_loss: TaskLossOption = None,
+    clamped_counting: CountingArgument = None,
+    clamped_loss: TaskLossArgument = None,
     hidden_temperature: Any = None,
 ) -> Array:
     """One example's term of Program 1: A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ).
@@ -69,7 +72,7 @@ def loss(
     1.3863
     """
     options = clamped_counting, clamped_loss, hidden_temperature
-    criterion = check_criterion(graph, temperature, counting, task_loss, solver, *options)
+    criterion = check_program(graph, temperature, counting, task_loss, solver, *options)
     return _checked(graph, potentials, labels, criterion, None, "loss").value
 
 
@@ -80,11 +83,11 @@ def loss_with_messages(
     messages: tuple[Messages, Messages] | None = None,
     *,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
-    task_loss: TaskLossOption = None,
+    counting: CountingArgument = None,
+    task_loss: TaskLossArgument = None,
     solver: Solver = DEFAULT_SOLVER,
-    clamped_counting: CountingOption = None,
-    clamped_loss: TaskLossOption = None,
+    clamped_counting: CountingArgument = None,
+    clamped_loss: TaskLossArgument = None,
     hidden_temperature: Any = None,
 ) -> tuple[Array, LossInfo]:
     """`loss`, starting from the `messages` of an earlier call. Use it with `has_aux=True`.
@@ -92,7 +95,7 @@ def loss_with_messages(
     With a few sweeps for each call, this blends inference into your own training loop.
     """
     options = clamped_counting, clamped_loss, hidden_temperature
-    criterion = check_criterion(graph, temperature, counting, task_loss, solver, *options)
+    criterion = check_program(graph, temperature, counting, task_loss, solver, *options)
     result = _checked(graph, potentials, labels, criterion, messages, "loss_with_messages")
     return result.value, LossInfo(result.messages, result.status)
 
@@ -103,7 +106,7 @@ def marginal_loss(
     labels: Any,
     *,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
+    counting: CountingArgument = None,
     solver: Solver = TRUNCATED,
 ) -> Array:
     """−Σ log b_i(label_i) over the labelled variables, differentiated through inference.
@@ -111,9 +114,7 @@ def marginal_loss(
     This trains for the approximate marginals that prediction will use (Domke, 2013). Predict with
     the same solver.
     """
-    criterion = replace(
-        check_criterion(graph, temperature, counting, None, solver), is_marginal=True
-    )
+    criterion = Marginal(check_settings(graph, temperature, counting, solver))
     return _checked(graph, potentials, labels, criterion, None, "marginal_loss").value
 
 
@@ -131,15 +132,21 @@ def _checked(
     labels = check_evidence(graph, labels, "labels")
     if messages is not None and not (isinstance(messages, tuple) and len(messages) == 2):
         raise TypeError("messages must come from an earlier call of loss_with_messages")
-    warm = tuple(check_messages(graph, half) for half in messages or (None, None))
-    extras = criterion.extra_potentials(graph.shapes, jax.numpy.asarray(labels))
-    criterion = replace(criterion, task_loss=None, clamped_loss=None)  # a new one would recompile
-    result = _term(graph, potentials, extras, labels, criterion, warm)
-    raise_or_warn(result.status, where, graph, potentials)
+    if is_concrete(graph, potentials):
+        raise_on_bad_scores(graph, potentials)
+    # A warm start and a cold one share a program, and so do the two forms of concrete labels.
+    cold = criterion.cold_messages(graph, False, dtype_of(potentials))
+    free, clamped = (check_messages(graph, half) for half in messages or cold)
+    extras = criterion.extra_potentials(graph.shapes, labels)
+    labels = as_mask(labels, graph.max_states) if is_concrete(graph, labels) else labels
+    if isinstance(criterion, Program1):  # each new function would compile again
+        criterion = replace(criterion, task_loss=None, clamped_loss=None)
+    result = _term(criterion, Example(graph, potentials, labels, extras, (free, clamped)))
+    report(result.status, where)
     return result
 
 
 @jax.jit
-def _term(*arguments: Any) -> Term:
-    result = term(*arguments)
+def _term(criterion: Criterion, example: Example) -> Term:
+    result = criterion.term(example)
     return result._replace(value=poison(result.status, result.value))

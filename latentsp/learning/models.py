@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from latentsp.inference.evidence import as_mask
-from latentsp.learning.sparse import SparseRows
+from latentsp.data.sparse import SparseRows
+from latentsp.model.evidence import as_mask
 
 
 def linear(weights: Any, features: Mapping[str, Any]) -> dict[str, Array]:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from latentsp.inference.status import Status
-from latentsp.learning import descent
-from latentsp.learning.descent import Progress
-from latentsp.learning.fit import Fit, fit_so_far
-from latentsp.learning.trainer import Run
+from latentsp.core.status import Status
+from latentsp.learning import loop
+from latentsp.learning.fit import Fit
+from latentsp.learning.loop import Progress, Source
+from latentsp.learning.sources import InMemory
+from latentsp.learning.steppers import Stepper
 
 # Outside jit, the loop returns to the host to notice Ctrl-C and show progress. Each return copies
 # the state and allocates anew, so stretches grow to this share of the run, within these seconds.
@@ -59,8 +60,10 @@ class _ProgressBar:
 
 
 def supervise(
-    run: Run,
-    evaluate: Callable | None,
+    stepper: Stepper,
+    source: Source,
+    progress: Progress,
+    make_fit: Callable[[Progress, Any, Any], Fit],
     max_steps: int,
     stopping: EarlyStopping | None,
     callback: Callable[[Fit], bool | None] | None,
@@ -68,7 +71,7 @@ def supervise(
     shows_progress: bool,
 ) -> Fit:
     """Run in stretches, with the checks between them. Their lengths do not affect the result."""
-    progress, start = run.progress, int(run.start.step)
+    start = int(progress.first_step)
     values = np.zeros(max_steps + 1, progress.value.dtype)
     done, stretch, status, first = -1, 1, None, time.perf_counter()
 
@@ -79,7 +82,7 @@ def supervise(
 
     def fit() -> Fit:
         latest = progress if status is None else progress._replace(status=np.int32(status))
-        return fit_so_far(run, latest, values, stopping.history if stopping else ())
+        return make_fit(latest, values, stopping.history if stopping else ())
 
     pending: tuple[Progress, Any] = progress, []
     bar = _ProgressBar(max_steps, shows_progress)
@@ -89,10 +92,10 @@ def supervise(
             if stopping or callback:
                 goal = min(goal, (done // check_every + 1) * check_every)
             began = time.perf_counter()
-            if evaluate:
-                pending = descent.run_on_host(run.stepper, evaluate, progress, start + done + 1)
+            if isinstance(source, InMemory):
+                pending = loop.run(stepper, source, progress, np.int32(start + goal), MAX_STRETCH)
             else:
-                pending = run.compiled(progress, start + goal, MAX_STRETCH)
+                pending = loop.step_on_host(stepper, source, progress)
             progress, done = pending[0], absorb(*pending)
             now = time.perf_counter()
             is_quick = now - began < np.clip(STRETCH_SHARE * (now - first), *STRETCH_SECONDS)

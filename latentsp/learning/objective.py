@@ -9,14 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from latentsp.core.arrays import SKIP_PADDING
+from latentsp.core.pytree import pytree, static
+from latentsp.core.status import Status, flag, worst
+from latentsp.data import minibatch, sharding
+from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
+from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import Graph
-from latentsp.inference.solver import Messages
-from latentsp.inference.status import Status, flag, worst
-from latentsp.learning import minibatch, sharding
-from latentsp.learning.batches import Batch, Bucket, Dataset, map_batches, with_batches
-from latentsp.learning.mapping import Model, map_bucket, pad_labels, pad_potentials
-from latentsp.learning.terms import Criterion, Term, cold_messages, term
-from latentsp.pytree import pytree, static
+from latentsp.learning.criteria import NO_MESSAGES, Criterion, Example, Term
+from latentsp.model.evidence import pad_labels
+from latentsp.model.potentials import pad_checked
 
 Store = tuple[tuple[Any, ...], ...]  # for each batch of each bucket, its examples' messages
 
@@ -39,7 +41,7 @@ class Objective:
     """Program 1 without its regulariser."""
 
     criteria: tuple[Criterion, ...]  # one for each bucket
-    model: Model = static()
+    model: ModelFunction = static()
     sizes: tuple[int, ...] = static()  # of the batches, before sharding
     batch_size: int | None = static()
     keep_messages: bool = static()
@@ -50,8 +52,9 @@ class Objective:
             if not self.keep_messages:
                 return None
             criterion = self.criteria[data.buckets.index(bucket)]
-            halves = bucket.graph(0), criterion, bucket.is_complete, jnp.result_type(float)
-            cold = jax.eval_shape(lambda: cold_messages(*halves))
+            cold = criterion.cold_messages(
+                bucket.graph(0), bucket.is_complete, jnp.result_type(float)
+            )
             return jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
 
         return map_batches(zeros, data)
@@ -76,9 +79,8 @@ class Objective:
         def write(bucket: Bucket, batch: Batch, old: Any, visit: Visit) -> Any:
             if visit.rows is None:
                 return visit.messages
-            options: dict = {"mode": "drop", "wrap_negative_indices": False}
             return jax.tree.map(
-                lambda x, new: x.at[visit.rows].set(new, **options), old, visit.messages
+                lambda x, new: x.at[visit.rows].set(new, **SKIP_PADDING), old, visit.messages
             )
 
         def local(data: Dataset, pair: tuple, _: tuple) -> tuple:
@@ -175,7 +177,7 @@ class Objective:
 
 def _bucket_terms(
     bucket: Bucket,
-    model: Model,
+    model: ModelFunction,
     params: Any,
     key: Array | None,
     criterion: Criterion,
@@ -185,16 +187,16 @@ def _bucket_terms(
 
     def prepare(example: Batch, messages: Any) -> tuple:
         assert example.labels is not None
-        extras = criterion.extra_potentials(own := dict(example.shapes), example.labels)
+        extras = criterion.extra_potentials(dict(example.shapes), example.labels)
         return (
-            tuple(pad_potentials(own, padded, x) for x in extras),
+            tuple(pad_checked(padded, x) for x in extras),
             pad_labels(example.labels, padded),
             messages,
         )
 
     def finish(graph: Graph, potentials: dict, prepared: tuple) -> Term:
         extras, labels, messages = prepared
-        messages = messages or (Messages({}), Messages({}))
-        return term(graph, potentials, extras, labels, criterion, messages, bucket.is_complete)
+        example = Example(graph, potentials, labels, extras, messages or NO_MESSAGES)
+        return criterion.term(example, bucket.is_complete)
 
     return map_bucket(bucket, model, params, key, stored, prepare, finish)

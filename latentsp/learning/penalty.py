@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from latentsp.inference.status import is_concrete
-from latentsp.pytree import pytree, static
+from latentsp.core.arrays import as_array, is_concrete, namespace, to_host
+from latentsp.core.pytree import pytree, static
 
 
 @pytree
@@ -16,11 +16,11 @@ class Penalty:
     strengths: Any  # C, shaped like the parameters' tree
     norm: float = static()
 
-    @jax.jit
     def is_valid(self) -> Array:
-        return jnp.array(
-            [jnp.all((c >= 0) & (c < jnp.inf)) for c in jax.tree.leaves(self.strengths)]
-        ).all()
+        strengths = jax.tree.leaves(to_host(self.strengths))
+        return (
+            namespace(strengths).array([((c >= 0) & (c < jnp.inf)).all() for c in strengths]).all()
+        )
 
     def value(self, params: Any) -> Array:
         terms = jax.tree.map(
@@ -72,7 +72,7 @@ def check_penalty(params: Any, regularization: Any, norm: float) -> Penalty:
             f"regularization must be a number, or a tree like the parameters: {error}"
         ) from None
     penalty = Penalty(
-        jax.tree.map(lambda c: jnp.asarray(c, float), strengths),
+        jax.tree.map(lambda c: as_array(c, float), strengths),
         int(norm) if norm == int(norm) else float(norm),
     )
     if is_concrete(valid := penalty.is_valid()) and not valid:

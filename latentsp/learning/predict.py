@@ -6,30 +6,28 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
+from latentsp.algorithms.rounding import best_state
+from latentsp.algorithms.settings import Settings, check_settings
+from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
+from latentsp.core.arrays import is_concrete, resize
+from latentsp.core.status import report, worst
+from latentsp.data import sharding
+from latentsp.data.batches import Batch, Bucket, Dataset, map_batches
+from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.inference import engine
-from latentsp.inference.counting import CountingOption
-from latentsp.inference.decode import decode_checked
-from latentsp.inference.engine import Settings
-from latentsp.inference.evidence import as_mask, check_evidence, check_hidden
-from latentsp.inference.infer import DEFAULT_SOLVER, input_status
-from latentsp.inference.scores import build_scores
-from latentsp.inference.solver import Messages, Solver
-from latentsp.inference.status import is_concrete, report, worst
-from latentsp.learning import sharding
-from latentsp.learning.batches import Batch, Bucket, Dataset, map_batches
 from latentsp.learning.fit import Fit
-from latentsp.learning.mapping import Model, map_bucket
+from latentsp.model.counting import CountingArgument
+from latentsp.model.evidence import as_mask, check_evidence, check_hidden
+from latentsp.queries.decode import decoding
 
 
 def predict(
-    model: Model,
+    model: ModelFunction,
     params: ArrayTree,
     data: Dataset,
     *,
@@ -37,7 +35,7 @@ def predict(
     evidence: Sequence[Any] | None = None,
     hidden: Sequence[Any] | None = None,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
+    counting: CountingArgument = None,
     solver: Solver = DEFAULT_SOLVER,
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
@@ -59,13 +57,13 @@ def predict(
 
 
 def predict_marginals(
-    model: Model,
+    model: ModelFunction,
     params: ArrayTree,
     data: Dataset,
     *,
     evidence: Sequence[Any] | None = None,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
+    counting: CountingArgument = None,
     solver: Solver = DEFAULT_SOLVER,
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
@@ -101,7 +99,7 @@ def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tu
 
 
 def _predict(
-    model: Model,
+    model: ModelFunction,
     params: Any,
     data: Dataset,
     task: str,
@@ -129,7 +127,7 @@ def _predict(
     answers: list = [None] * len(data)
     statuses = []
     for bucket, placed, own_masks in zip(data.buckets, dealt.buckets, masks, strict=True):
-        settings = replace(engine.check_settings(bucket.graph(0), *options), first_order=True)
+        settings = check_settings(bucket.graph(0), *options)
         results = _predict_bucket(
             Dataset((placed,)), own_masks, params, settings, model, task, mesh
         )
@@ -152,7 +150,7 @@ def _predict_bucket(
     masks: tuple,
     params: Any,
     settings: Settings,
-    model: Model,
+    model: ModelFunction,
     task: str,
     mesh: Mesh | None,
 ) -> list:
@@ -162,15 +160,13 @@ def _predict_bucket(
         def finish(graph: Graph, potentials: dict, masks: tuple) -> tuple[Array, Array]:
             allowed, hidden = masks
             if task == "joint":
-                best, _ = decode_checked(graph, potentials, allowed, settings, hidden)
+                best = decoding(graph, potentials, allowed, settings, hidden)
                 return best.labels, best.status
-            scores = build_scores(graph, potentials, allowed)
-            solution = engine.solve(graph, scores, settings, Messages({}))
-            beliefs = engine.unary_beliefs(graph, scores, settings, solution)
-            status = worst(
-                input_status(graph, potentials, None, settings), engine.solution_status(solution)
-            )
-            return beliefs if task == "marginals" else beliefs.argmax(1).astype(jnp.int32), status
+            algorithm, problem = settings.pose(graph, potentials, allowed)
+            solution = algorithm.solve(problem := problem.centred())
+            beliefs = resize(algorithm.beliefs(problem.model, solution).nodes, graph.shapes[UNARY])
+            status = worst(settings.status(graph, potentials, None), settings.outcome(solution))
+            return beliefs if task == "marginals" else best_state(beliefs), status
 
         (bucket,) = data.buckets
         return map_bucket(bucket, model, params, None, masks, lambda _, own: own, finish), ()

@@ -1,8 +1,8 @@
-"""Evaluations that go through the host: chunks, streams, and sums over processes."""
+"""Where examples come from: memory, chunks or a stream, in one process or summed over several."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,135 +11,162 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from latentsp.inference.status import Status
-from latentsp.learning import sharding
-from latentsp.learning.batches import Dataset
-from latentsp.learning.chunks import Chunked
-from latentsp.learning.descent import Progress
+from latentsp.core.pytree import pytree
+from latentsp.core.status import Status
+from latentsp.data import sharding
+from latentsp.data.batches import Dataset
+from latentsp.data.chunks import Chunked
+from latentsp.learning.loop import DataEnded, Progress, Source
 from latentsp.learning.objective import Evaluation, Objective, Store
-from latentsp.learning.steppers import Request
-from latentsp.learning.trainer import Run, Trainer, objective_for
+from latentsp.learning.steppers import Request, Stepper
 
 Result = tuple[Evaluation, Store, Store]
 
 
-@jax.jit
-def _evaluate_kept(
-    objective: Objective, data: Dataset, store: Store, visits: Store, *point: Any
-) -> Result:
-    store = objective.remember(data, store, visits)
-    evaluation, visits = objective.evaluate(data, store, *point)
-    return evaluation, store, visits
+@pytree
+class InMemory:
+    """One data set, placed on the devices. Only this source can be traced."""
 
+    objective: Objective
+    data: Dataset
+    seed: Array | None  # a random key's data; None turns dropout off
 
-@jax.jit
-def _evaluate_fresh(objective: Objective, data: Dataset, *point: Any) -> Evaluation:
-    return objective.evaluate(data, objective.cold_store(data), *point)[0]
-
-
-@jax.jit
-def _value(objective: Objective, data: Dataset, params: Any, temperature: Array) -> Array:
-    return _evaluate_fresh(objective, data, params, temperature, None, jnp.int32(0)).value
-
-
-def _fresh(trainer: Trainer, data: Dataset) -> tuple[Objective, Dataset]:
-    objective = objective_for(replace(trainer, keep_messages=False, batch_size=None), data)
-    return objective, sharding.deal_dataset(data, objective.mesh)
-
-
-def validation_loss(run: Run, data: Dataset) -> Callable[[Any], float]:
-    """The mean loss of held-out examples, with no regulariser and no dropout."""
-    prepared, mesh = _fresh(run.trainer, data), run.trainer.mesh
-
-    def mean_loss(params: Any) -> float:
-        sums = _value(*prepared, params, run.stepper.temperature), jnp.asarray(len(data), float)
-        if mesh is not None and mesh.is_multi_process:
-            sums = sharding.sum_over_processes(sums, mesh)
-        return float(sums[0] / sums[1])
-
-    return mean_loss
-
-
-def _sum_of_parts(run: Run, parts: Iterable[Dataset], request: Request, step: Array) -> Evaluation:
-    total = None
-    for index, part in enumerate(parts):
-        point = request.params, request.temperature, jax.random.fold_in(run.key, index), step
-        new = _evaluate_fresh(*_fresh(run.trainer, part), *point)
-        if total is not None:
-            value, gradient = jax.tree.map(jnp.add, total[:2], new[:2])
-            new = Evaluation(value, gradient, jnp.maximum(total.status, new.status))
-        total = jax.block_until_ready(new)  # or chunks would pile up ahead of the device
-        del part
-    assert total is not None
-    return total
-
-
-def _plan_chunks(run: Run, data: Chunked) -> list[int]:
-    def bytes_needed(part: Dataset) -> int:
-        point = run.progress.search.params, run.stepper.temperature, run.key, run.progress.step
-        use = _evaluate_fresh.lower(*_fresh(run.trainer, part), *point).compile().memory_analysis()
-        assert use is not None
-        # The inputs exist three times: as read, as stacked, and on the device.
-        return 3 * use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-
-    return data.plan(bytes_needed)
-
-
-def _check_processes_agree(run: Run, mesh: Mesh) -> None:
-    """Each process steps its own copy of the parameters, so all must start from one point."""
-    leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(run.progress.search.params))
-    own = int(run.start.step), zlib.crc32(b"".join(leaves)) >> 1
-    ranks = sorted({device.process_index for device in mesh.devices.flat})
-    table = np.outer(np.equal(ranks, jax.process_index()), own).astype(np.int32)
-    steps, checksums = np.asarray(sharding.sum_over_processes(table, mesh)).T.tolist()
-    if len(set(steps)) > 1 or len(set(checksums)) > 1:
-        raise ValueError(
-            f"the processes start from different parameters or steps (steps {steps}); give all "
-            "the same parameters, or load the newest checkpoint in every one"
+    def _at(
+        self, store: Store, params: Any, temperature: Array, step: Array
+    ) -> tuple[Evaluation, Store]:
+        key = (
+            None if self.seed is None else jax.random.wrap_key_data(self.seed, impl="threefry2x32")
         )
+        store = store or self.objective.cold_store(self.data)
+        return self.objective.evaluate(self.data, store, params, temperature, key, step)
+
+    @jax.jit
+    def evaluate(self, request: Request, progress: Progress) -> Result:
+        store = progress.store and self.objective.remember(
+            self.data, progress.store, progress.visits
+        )
+        evaluation, visits = self._at(store, request.params, request.temperature, progress.step + 1)
+        return evaluation, store, store and visits
+
+    @jax.jit
+    def value(self, params: Any, temperature: Array) -> Array:
+        """From fresh messages. The gradient is compiled out."""
+        return self._at((), params, temperature, jnp.int32(0))[0].value
+
+    def along_a_line(self, stepper: Stepper, progress: Progress) -> Callable | None:
+        """The last step's objective, with the evaluation's own gradient."""
+
+        def evaluate(params: Any) -> Evaluation:
+            return self._at(progress.store, params, stepper.temperature, progress.step)[0]
+
+        @jax.custom_jvp
+        def value(params: Any) -> Array:
+            return evaluate(params).value
+
+        @value.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+            result = evaluate(primals[0])
+            slopes = jax.tree.map(
+                lambda g, d: (g * d).sum().astype(float), result.gradient, tangents[0]
+            )
+            return result.value, jax.tree.reduce(jnp.add, slopes)
+
+        return value
 
 
-def host_evaluator(run: Run, data: Any) -> Callable[[Request, Progress], Result | None] | None:
-    """How the host evaluates a request, or None if the whole loop can be compiled."""
-    mesh = run.trainer.mesh
-    is_distributed = mesh is not None and mesh.is_multi_process
-    if isinstance(data, Dataset) and not is_distributed:
+def folded(seed: Array, number: int) -> Array:
+    """The data of a key of its own for each number."""
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
+    return jax.random.key_data(jax.random.fold_in(key, number))
+
+
+class _OnHost:
+    def along_a_line(self, stepper: Stepper, progress: Progress) -> Callable | None:
         return None
-    if not isinstance(data, Dataset | Chunked | Iterator):
-        raise TypeError(
-            "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
-            f"sets; got {type(data).__name__}"
-        )
-    if not isinstance(data, Dataset) and run.trainer.batch_size is not None:
-        raise ValueError(
-            "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
-        )
-    if mesh is not None and is_distributed:
-        _check_processes_agree(run, mesh)
-    sizes = _plan_chunks(run, data) if isinstance(data, Chunked) else []
 
-    def local(request: Request, progress: Progress) -> Result | None:
-        step = progress.step + 1
-        if isinstance(data, Dataset):
-            key = jax.random.fold_in(run.key, jax.process_index())
-            point = request.params, request.temperature, key, step
-            return _evaluate_kept(run.objective, run.data, progress.store, progress.visits, *point)
-        if isinstance(data, Chunked):
-            return _sum_of_parts(run, data.read(sizes), request, step), (), ()
-        part = next(data, None)
-        if part is None and step == run.start.step:
+
+@dataclass
+class _InParts(_OnHost):
+    place: Callable[[Dataset, Array | None], InMemory]  # with messages that start afresh
+    seed: Array
+
+    def _sum(self, parts: Iterable[Dataset], request: Request, progress: Progress) -> Result:
+        total = None
+        for index, part in enumerate(parts):
+            new, _, _ = self.place(part, folded(self.seed, index)).evaluate(request, progress)
+            if total is not None:
+                value, gradient = jax.tree.map(jnp.add, total[:2], new[:2])
+                new = Evaluation(value, gradient, jnp.maximum(total.status, new.status))
+            total = jax.block_until_ready(new)  # or chunks would pile up ahead of the device
+            del part
+        assert total is not None
+        return total, (), ()
+
+
+@dataclass
+class Chunks(_InParts):
+    data: Chunked
+    sizes: list[int] = field(default_factory=list)  # for each shape; chosen at the first evaluation
+
+    def evaluate(self, request: Request, progress: Progress) -> Result:
+        def bytes_needed(part: Dataset) -> int:
+            program = InMemory.evaluate.lower(self.place(part, self.seed), request, progress)  # type: ignore[attr-defined]
+            use = program.compile().memory_analysis()
+            assert use is not None
+            # The inputs exist three times: as read, as stacked, and on the device.
+            return (
+                3 * use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+            )
+
+        self.sizes = self.sizes or self.data.plan(bytes_needed)
+        return self._sum(self.data.read(self.sizes), request, progress)
+
+
+@dataclass
+class Stream(_InParts):
+    data: Iterator[Dataset]
+
+    def evaluate(self, request: Request, progress: Progress) -> Result:
+        if (part := next(self.data, None)) is not None:
+            return self._sum([part], request, progress)
+        if progress.step < progress.first_step:
             raise ValueError("the iterator gave no data set")
-        return None if part is None else (_sum_of_parts(run, [part], request, step), (), ())
+        raise DataEnded
 
-    def distributed(request: Request, progress: Progress) -> Result | None:
-        assert mesh is not None
-        result = local(request, progress)
-        own = result[0] if result else Evaluation(progress.value, request.params, progress.status)
-        votes = jnp.append(jnp.arange(len(Status)) == own.status, result is None).astype(float)
-        value, gradient, votes = sharding.sum_over_processes((own.value, own.gradient, votes), mesh)
-        if result is None or votes[-1]:
-            return None
-        status = jnp.where(votes[:-1] > 0, jnp.arange(len(Status)), 0).max().astype(jnp.int32)
-        return sharding.replicate(Evaluation(value, gradient, status), run.mesh), *result[1:]
 
-    return distributed if is_distributed else local
+@dataclass
+class AcrossProcesses(_OnHost):
+    """Each process evaluates its own examples, and one all-reduce sums the results."""
+
+    own: Source
+    mesh: Mesh
+
+    def check_agreement(self, progress: Progress) -> None:
+        """Each process steps its own copy of the parameters, so all must start from one point."""
+        leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(progress.search.params))
+        own = int(progress.first_step), zlib.crc32(b"".join(leaves)) >> 1
+        ranks = sorted({device.process_index for device in self.mesh.devices.flat})
+        table = np.outer(np.equal(ranks, jax.process_index()), own).astype(np.int32)
+        steps, checksums = np.asarray(sharding.sum_over_processes(table, self.mesh)).T.tolist()
+        if len(set(steps)) > 1 or len(set(checksums)) > 1:
+            raise ValueError(
+                f"the processes start from different parameters or steps (steps {steps}); give all "
+                "the same parameters, or load the newest checkpoint in every one"
+            )
+
+    def evaluate(self, request: Request, progress: Progress) -> Result:
+        has_ended = False
+        try:
+            own, store, visits = self.own.evaluate(request, progress)
+        except DataEnded:  # the others wait for this process's part of the sum
+            own, has_ended = Evaluation(progress.value, request.params, progress.status), True
+        votes = np.append(np.arange(len(Status)) == int(own.status), has_ended).astype(
+            own.value.dtype
+        )
+        value, gradient, votes = sharding.sum_over_processes(
+            (own.value, own.gradient, votes), self.mesh
+        )
+        if votes[-1]:
+            raise DataEnded
+        total = Evaluation(value, gradient, np.flatnonzero(votes)[-1].astype(np.int32))
+        return sharding.replicate(total, sharding.local_mesh(self.mesh)), store, visits

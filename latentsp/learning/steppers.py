@@ -1,7 +1,7 @@
 """Step 3 of Program 2, as a dialogue: a stepper asks for an evaluation, and is told the result.
 
-So the objective is compiled once, whatever the stepper does with it, and the same stepper serves a
-jitted loop and a loop on the host. This module has the protocol and the stepper for optax.
+The same stepper then serves a jitted loop and a loop on the host. This module has the protocol and
+the stepper for optax.
 """
 
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
-from latentsp.inference.status import Status, flag
+from latentsp.core.arrays import full
+from latentsp.core.pytree import pytree, select, static
+from latentsp.core.status import Status, flag
 from latentsp.learning.objective import Evaluation
 from latentsp.learning.penalty import Penalty
-from latentsp.pytree import pytree, select, static
 
 
 class Request(NamedTuple):
@@ -35,8 +35,14 @@ class Verdict(NamedTuple):
 
 
 class Stepper(Protocol):
-    """A *memory* outlasts a call of `train`. A *search* adds what one evaluation can recompute."""
+    """Its *memory* is what a saved state keeps, such as Adam's moments. Its *search* holds `params`
+    and `memory`, and what an evaluation gives again on resuming, such as the gradient.
+    """
 
+    @property
+    def penalty(self) -> Penalty: ...
+    @property
+    def temperature(self) -> Array: ...
     def new_memory(self, params: Any) -> Any: ...
     def begin(self, params: Any, memory: Any) -> Any: ...
     def ask(self, search: Any, value_fn: Callable | None) -> Request: ...
@@ -45,15 +51,10 @@ class Stepper(Protocol):
     ) -> tuple[Any, Verdict]: ...
 
 
-def full(shape: Any, value: float, dtype: Any = float) -> Any:
-    """A constant made on the host: outside `jit`, `jnp.full` would compile a program for it."""
-    return np.full(shape, value, jax.dtypes.canonicalize_dtype(dtype))
-
-
 def failure(value: Array, gradient_size: Array, status: Array) -> Array:
     """The status that makes an evaluation unusable, or OK."""
     not_finite = flag(~jnp.isfinite(value + gradient_size), Status.NOT_FINITE)
-    return jnp.where(status >= Status.INFEASIBLE, status, not_finite)
+    return jnp.where(status >= Status.INFEASIBLE.value, status, not_finite)
 
 
 class OptaxSearch(NamedTuple):
@@ -85,9 +86,10 @@ class OptaxStepper:
             if value_fn is not None:  # for optimizers that search along a line
                 extras["value_fn"] = lambda w: value_fn(w) + self.penalty.value(w)
             optimizer = optax.with_extra_args_support(self.optimizer)
-            updates, memory = optimizer.update(
-                search.gradient, search.memory, search.params, **extras
-            )
+            with jax.numpy_dtype_promotion("standard"):  # optax's own code needs it
+                updates, memory = optimizer.update(
+                    search.gradient, search.memory, search.params, **extras
+                )
             moved = self.penalty.project(
                 search.params, search.gradient, optax.apply_updates(search.params, updates)
             )
@@ -111,10 +113,12 @@ class OptaxStepper:
         problem = failure(
             value, optax.tree.norm(gradient, 1).astype(value.dtype), evaluation.status
         )
-        failed = problem != Status.OK
+        failed = problem != Status.OK.value
         # Scores that were sound at the start and are no longer have diverged.
         problem = jnp.where(
-            failed & search.has_begun & (problem == Status.BAD_SCORES), Status.NOT_FINITE, problem
+            failed & search.has_begun & (problem == Status.BAD_SCORES.value),
+            Status.NOT_FINITE.value,
+            problem,
         )
         moved = OptaxSearch(params, request.scratch, value, gradient, jnp.array(True))
         has_value, status = ~(failed & search.has_begun), problem.astype(jnp.int32)

@@ -4,15 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from latentsp.graphs.graph import UNARY, Axes
-from latentsp.inference.evidence import as_mask
-from latentsp.inference.potentials import Potentials, as_table, conform, dtype_of
-from latentsp.pytree import pytree, static
+from latentsp.core.arrays import as_array, namespace
+from latentsp.core.axes import Axes
+from latentsp.core.pytree import pytree, static
+from latentsp.graphs.graph import UNARY
+from latentsp.model.evidence import as_mask
+from latentsp.model.potentials import Checked, Potentials, conform
 
-TaskLossOption = str | Callable[[Array], Potentials] | Any
+TaskLossArgument = str | Callable[[Array], Potentials] | Any
 
 
 @pytree
@@ -22,23 +24,24 @@ class TaskLoss:
     costs: Array | None  # (K, K): the cost of the second state when the label is the first
     rule: str | Callable[[Array], Potentials] = static()
 
-    def potentials(self, shapes: Mapping[str, Axes], labels: Array) -> dict[str, Any]:
+    def potentials(self, shapes: Mapping[str, Axes], labels: Array) -> Checked:
         if callable(self.rule):
-            return conform(shapes, self.rule(labels))
+            return conform(shapes, self.rule(jax.device_put(labels)))
         states = shapes[UNARY][1]
         allowed = as_mask(labels, states)
         if self.costs is None:
-            return {UNARY: (~allowed).astype(float)}
+            return conform(shapes, {UNARY: (~allowed).astype(float)})
         if self.costs.shape != (states, states):
             raise ValueError(
                 f"a cost matrix must have shape {(states, states)}; got {self.costs.shape}"
             )
         # A set of labels costs what its kindest member does, and an unknown label costs nothing.
-        costs = jnp.where(allowed[:, :, None], self.costs[None], jnp.inf).min(1)
-        return {UNARY: jnp.where(allowed.all(1, keepdims=True), 0, costs)}
+        xp = namespace(allowed, self.costs)
+        costs = xp.where(allowed[:, :, None], self.costs[None], np.inf).min(1)
+        return conform(shapes, {UNARY: xp.where(allowed.all(1, keepdims=True), 0, costs)})
 
 
-def check_task_loss(option: TaskLossOption, name: str) -> TaskLoss | None:
+def check_task_loss(option: TaskLossArgument, name: str) -> TaskLoss | None:
     if option is None:
         return None
     if isinstance(option, str) and option != "hamming":
@@ -47,18 +50,4 @@ def check_task_loss(option: TaskLossOption, name: str) -> TaskLoss | None:
         )
     if isinstance(option, str) or callable(option):
         return TaskLoss(None, option)
-    return TaskLoss(jnp.asarray(option, float), "costs")
-
-
-def add_potentials(shapes: Mapping[str, Axes], potentials: Potentials, extra: Potentials) -> dict:
-    """The sum of two checked sets of potentials, in the floating type of the first."""
-    total = dict(potentials)
-    dtype = dtype_of(potentials)
-    for name, addend in jax.tree.map(lambda x: x.astype(dtype), dict(extra)).items():
-        shape = shapes[name]
-        total[name] = (
-            as_table(shape, total[name]) + as_table(shape, addend) if name in total else addend
-        )
-        if name in potentials and total[name].ndim == len(shape):
-            total[name] = jnp.broadcast_to(total[name], shape)
-    return total
+    return TaskLoss(as_array(option, float), "costs")

@@ -9,27 +9,33 @@ from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
-from latentsp.inference.counting import CountingOption
-from latentsp.inference.solver import Solver
-from latentsp.inference.status import is_concrete, report
-from latentsp.learning.batches import Dataset
-from latentsp.learning.chunks import Chunked
-from latentsp.learning.fit import Fit, fit_so_far
-from latentsp.learning.mapping import Model
+from latentsp.algorithms.solver import Solver
+from latentsp.core.arrays import full, is_concrete
+from latentsp.core.status import report
+from latentsp.data import sharding
+from latentsp.data.batches import Dataset
+from latentsp.data.chunks import Chunked
+from latentsp.data.mapping import ModelFunction
+from latentsp.learning import loop
+from latentsp.learning.fit import Fit, make_fit
+from latentsp.learning.loop import Progress
 from latentsp.learning.monitor import EarlyStopping, supervise
-from latentsp.learning.sources import host_evaluator, validation_loss
-from latentsp.learning.task_loss import TaskLossOption
-from latentsp.learning.trainer import Run, Trainer, TrainState
+from latentsp.learning.sources import InMemory
+from latentsp.learning.state import TrainState
+from latentsp.learning.steppers import Stepper
+from latentsp.learning.task_loss import TaskLossArgument
+from latentsp.learning.trainer import Trainer, conclude, first_state, placed_afresh, prepare
+from latentsp.model.counting import CountingArgument
 
 
 def train(
-    model: Model,
+    model: ModelFunction,
     params: ArrayTree,
     data: Dataset | Chunked | Iterator[Dataset],
     *,
     temperature: Any = 1.0,
-    counting: CountingOption = None,
-    task_loss: TaskLossOption = None,
+    counting: CountingArgument = None,
+    task_loss: TaskLossArgument = None,
     regularization: Any = 1.0,
     norm: float = 2,
     optimizer: optax.GradientTransformation | None = None,
@@ -40,8 +46,8 @@ def train(
     max_steps: int = 500,
     state: TrainState | None = None,
     mesh: Mesh | None = None,
-    clamped_counting: CountingOption = None,
-    clamped_loss: TaskLossOption = None,
+    clamped_counting: CountingArgument = None,
+    clamped_loss: TaskLossArgument = None,
     hidden_temperature: Any = None,
     criterion: str = "program",
     keep_messages: bool = True,
@@ -111,20 +117,39 @@ def train(
         keep_messages=keep_messages,
         tolerance=tolerance,
     )
-    run = Run(trainer, params, data, state, key)
-    evaluate = host_evaluator(run, data)
-    if is_concrete(run.progress, run.stepper, run.objective, run.data, run.key):
+    start = first_state(trainer, params, data, key) if state is None else state
+    stepper, source, ready = prepare(trainer, params, data, start)
+
+    def fit_so_far(reached: Progress, values: Any, losses: Any = ()) -> Fit:
+        return make_fit(reached, *conclude(trainer, stepper, data, start, reached), values, losses)
+
+    if is_concrete(stepper, source, ready):
         stopping = None
         if validation is not None:
-            stopping = EarlyStopping(validation_loss(run, validation), patience)
-        fit = supervise(run, evaluate, max_steps, stopping, callback, check_every, progress)
-    elif evaluate or validation is not None or callback or progress:
+            stopping = EarlyStopping(_held_out_loss(trainer, validation, stepper), patience)
+        checks = stopping, callback, check_every, progress
+        fit = supervise(stepper, source, ready, fit_so_far, max_steps, *checks)
+    elif not isinstance(source, InMemory) or validation is not None or callback or progress:
         raise ValueError(
             "streams, several processes, validation, callbacks and progress need the host: call "
             "train outside jit and vmap"
         )
     else:
-        last_step = run.start.step + max_steps
-        fit = fit_so_far(run, *run.compiled(run.progress, last_step, max_steps + 1))
+        fit = fit_so_far(
+            *loop.run(stepper, source, ready, ready.first_step + max_steps, max_steps + 1)
+        )
     report(fit.status, "train")
     return fit
+
+
+def _held_out_loss(trainer: Trainer, data: Dataset, stepper: Stepper) -> Callable[[Any], float]:
+    """The mean loss of these examples, with no regulariser and no dropout."""
+    source, mesh = placed_afresh(trainer, data, None), trainer.mesh
+
+    def mean_loss(params: Any) -> float:
+        sums = source.value(params, stepper.temperature), full((), len(data))
+        if mesh is not None and mesh.is_multi_process:
+            sums = sharding.sum_over_processes(sums, mesh)
+        return float(sums[0]) / float(sums[1])
+
+    return mean_loss

@@ -1,0 +1,1 @@
+"""How to solve a model, and how to differentiate the solution."""

@@ -1,0 +1,104 @@
+"""What an algorithm supplies, and what follows from that."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from latentsp.algorithms.solver import Solver
+from latentsp.core.axes import Incoming, PerNode, PerState, Scalar
+from latentsp.core.status import Status, flag, worst
+from latentsp.model.model import Model, Scores
+
+if TYPE_CHECKING:
+    from latentsp.algorithms.adjoints import Adjoint
+
+
+class Problem(NamedTuple):
+    """An algorithm takes it `centred`."""
+
+    model: Model
+    solver: Solver
+    start: tuple[Incoming, ...]  # for each family; empty if the algorithm keeps no messages
+
+    def centred(self) -> "Problem":
+        return self._replace(model=self.model.centred())
+
+
+class Solution(NamedTuple):
+    value: Scalar  # A(θ; ε, c)
+    converged: Scalar
+    sweeps: Scalar
+    messages: tuple[Incoming, ...]  # like `Problem.start`
+    state: Any  # whatever else the algorithm's own methods need
+
+    @classmethod
+    def exact(cls, value: Scalar, state: Any) -> "Solution":
+        return cls(value, jnp.array(True), jnp.int32(1), (), state)
+
+    @property
+    def status(self) -> Scalar:
+        infeasible = flag(self.value == -jnp.inf, Status.INFEASIBLE)
+        return worst(flag(~self.converged, Status.NOT_CONVERGED), infeasible)
+
+
+class Best(NamedTuple):
+    """A labelling, and what is known of the others."""
+
+    labels: PerNode
+    bound: Scalar  # no labelling scores more than this
+    excess: Scalar  # nor more than this above `labels`
+    is_tight: Scalar  # rounding alone accounts for the excess
+    converged: Scalar
+    preference: PerState  # among each node's states, for a search to start from
+    penalty: Scalar  # entries this far below their factor's best were taken as forbidden
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A way to solve models. It is hashable, and is a static argument of compiled programs."""
+
+    keeps_messages = False
+
+    @property
+    def adjoint(self) -> "Adjoint":
+        raise NotImplementedError
+
+    def suited_to(self, model: Model) -> "Algorithm":
+        """The algorithm to run once the kinds of factor are known."""
+        return self
+
+    def solve(self, problem: Problem) -> Solution:
+        raise NotImplementedError
+
+    def lagrangian(self, model: Model, solution: Solution) -> Scalar:
+        """A function of the model with the value's first derivatives, the solution held fixed."""
+        raise NotImplementedError
+
+    def bound(self, model: Model, solution: Solution, beliefs: Scores) -> Scalar:
+        """At least ε ln Σ exp(θ / ε), rounding included."""
+        raise NotImplementedError
+
+    def log_beliefs(self, model: Model, solution: Solution) -> PerState:
+        """The logarithms of the nodes' beliefs, finite even where the beliefs underflow."""
+        raise NotImplementedError
+
+    def best(self, problem: Problem) -> Best:
+        raise NotImplementedError
+
+    def step(self, model: Model, solution: Solution) -> tuple[Incoming, ...]:
+        """For `Implicit` only: a differentiable map of which the messages are a fixed point."""
+        raise NotImplementedError
+
+    def read(self, model: Model, solution: Solution) -> Any:
+        """For `Implicit` only: the state, as a differentiable function of the messages."""
+        raise NotImplementedError
+
+    def evaluate(self, problem: Problem) -> Solution:
+        """`solve`, with a value that can be differentiated."""
+        return self.adjoint.solve(self, [problem])[0]
+
+    def beliefs(self, model: Model, solution: Solution) -> Scores:
+        """b of Lemma 2, for the nodes and the factors: the value's gradient in the scores."""
+        return jax.grad(lambda s: self.lagrangian(replace(model, scores=s), solution))(model.scores)

@@ -1,0 +1,116 @@
+"""Upper bounds that hold for any messages, rounding included.
+
+The tree-reweighted entropy is a sum of root entropies and of conditional entropies H(factor | its
+parent), and no smaller than the true entropy. By Gibbs' inequality each conditional entropy is at
+most its cross-entropy with the factor's current belief. That term is linear, so it moves to the
+parent variable, and every region can then be maximised alone. At a fixed point nothing is lost.
+With no parents (all shares 0) the same formula is the dual for uniform counting numbers.
+
+Each term is raised by its own rounding before it is added, so a huge score costs precision only
+where a labelling takes it. Models here are centred.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from latentsp.core.arrays import rows_at, take
+from latentsp.core.axes import Incoming, PerNode, PerState, Scalar
+from latentsp.core.numerics import accurate_sum, epsilon, largest, summed
+from latentsp.core.semirings import LogDomain, MaxPlus, finite
+from latentsp.model.evidence import as_mask
+from latentsp.model.model import Model
+
+ROUNDINGS = 4  # that a term goes through, apart from sums over many others
+NEGLIGIBLE = 40  # temperatures below the bound, at which a term no longer moves it
+TIGHT = 8  # times its own rounding, by which a region may miss its best in a proof of optimality
+
+
+def raised(x: Array, roundings: Array | float = ROUNDINGS) -> Array:
+    return x + roundings * epsilon(x) * abs(finite(x))
+
+
+def entropy_rounding(model: Model) -> Scalar:
+    """What exp, log and a sum over the states can lose, in two soft maxima for each region."""
+    each = 2 * (ROUNDINGS + math.sqrt(model.nodes.shape[1])) * epsilon(model.nodes)
+    return each * model.temperature * model.skeleton.num_regions.astype(model.nodes.dtype)
+
+
+def raised_total(model: Model, terms: list[Array]) -> Scalar:
+    """The model's constant plus these terms."""
+    total = accurate_sum(jnp.concatenate([model.scores.constant[None], *map(raised, terms)]))
+    return raised(total, 1) + 2 * epsilon(total) * jnp.nan_to_num(model.offset_size)
+
+
+def with_a_penalty(model: Model, gap: Scalar) -> Scalar:
+    """A bound that makes negligible all labellings which lose at least `gap` in some region."""
+    entropy = model.skeleton.num_nodes * math.log(model.nodes.shape[1]) + NEGLIGIBLE
+    return raised(model.scores.constant, 2 * ROUNDINGS) + raised(model.temperature * entropy - gap)
+
+
+def _node_rests(model: Model, returned: list[Incoming]) -> PerState:
+    """θ_r plus what each factor returns to the node, raised by the rounding of that sum."""
+    roundings = (ROUNDINGS + model.degrees() / 2)[:, None]
+    pairs = zip(model.skeleton.families, returned, strict=True)
+    terms = [raised(x, rows_at(roundings, family.children)) for family, x in pairs]
+    return model.plus_slots(raised(model.nodes, roundings), terms)
+
+
+def smooth_bound(model: Model, messages: tuple[Incoming, ...], ordinary: Scalar) -> Scalar:
+    """At least ε ln Σ exp(θ / ε)."""
+    is_reweighted, dtype = model.is_reweighted & (model.temperature > 0), model.nodes.dtype
+    terms, returned = [], []
+    for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
+        shares = family.rooted.astype(dtype) / model.skeleton.num_forests.astype(dtype)
+        shares = jnp.where(is_reweighted, shares, 0)
+        rho = jnp.where(is_reweighted & family.is_real, shares.sum(1), 1)[:, None]
+        # A message as large as a penalty would cancel against it below, and leave only rounding.
+        lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary), lam)
+        ring, high = LogDomain(model.temperature * rho[:, 0]), raised(lam, 2 * ROUNDINGS)
+        marginal = kind._messages(ring, entries, high) + high
+        total = ring.total(marginal[:, 0], 1)
+        terms.append(jnp.where(family.is_real, total, 0))
+        log_belief = raised(finite(marginal)) + raised(-finite(total))[:, None, None]
+        moved = (shares / rho)[..., None] * log_belief - finite(lam)
+        returned.append(jnp.where(marginal > -jnp.inf, moved, marginal))
+    as_root = model.skeleton.as_root.astype(dtype) / model.skeleton.num_forests.astype(dtype)
+    ring = LogDomain(model.temperature * jnp.where(is_reweighted, as_root, 1))
+    terms.append(ring.total(_node_rests(model, returned), 1))
+    return raised(raised_total(model, terms) + entropy_rounding(model), 1)
+
+
+def certificate(
+    model: Model, messages: tuple[Incoming, ...], labels: PerNode
+) -> tuple[Scalar, Scalar, Scalar]:
+    """The dual at temperature 0; the most by which any labelling beats these labels; and whether
+    rounding accounts for that in every region, which proves them the best.
+    """
+    states, (own_nodes, own_factors) = model.node_states(labels), model.terms(labels)
+    is_chosen, returned, chosen = as_mask(states, model.nodes.shape[1]), [], []
+    bests, rivals, owns, sizes = [], [], [], []
+    for (family, kind, entries), lam, own in zip(model.factors, messages, own_factors, strict=True):
+        high, at_label = raised(lam, 2 * ROUNDINGS), take(is_chosen, family.children, True)
+        marginal = kind._messages(MaxPlus(), entries, high) + high
+        returned.append(jnp.where(marginal > -jnp.inf, -finite(lam), marginal))
+        chosen.append(
+            summed(jnp.where(at_label & (family.children >= 0)[..., None], lam, 0), 2)[..., 0]
+        )
+        rival = largest(jnp.where(at_label, -jnp.inf, marginal).reshape(len(lam), -1))[:, 0]
+        bests.append(jnp.where(family.is_real, largest(marginal[:, 0])[:, 0], 0))
+        rivals.append(jnp.where(family.is_real, rival, -jnp.inf))
+        owns.append(own + chosen[-1].sum(1))
+        sizes.append(ROUNDINGS * (abs(own) + abs(chosen[-1]).sum(1)))
+    rests = _node_rests(model, returned)
+    bests.append(largest(rests)[:, 0])
+    rivals.append(largest(jnp.where(is_chosen, -jnp.inf, rests))[:, 0])
+    owns.append(model.plus_slots(own_nodes, [-x for x in chosen]))
+    sizes.append(
+        (ROUNDINGS + model.degrees() / 2) * model.plus_slots(abs(own_nodes), list(map(abs, chosen)))
+    )
+
+    rounding = epsilon(rests) * jnp.concatenate(sizes)
+    excess = jnp.maximum(raised(jnp.concatenate(rivals)) - jnp.concatenate(owns) + rounding, 0)
+    is_tight = (excess <= TIGHT * (rounding + rounding.mean())).all()
+    total = raised(accurate_sum(excess))
+    return raised_total(model, bests), jnp.where(jnp.isnan(total), jnp.inf, total), is_tight

@@ -1,0 +1,202 @@
+"""Exact inference on a forest: one pass up from the leaves, and one down from the roots."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from latentsp.algorithms.adjoints import Adjoint, Unrolled
+from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
+from latentsp.algorithms.bound import ROUNDINGS, entropy_rounding, raised, raised_total
+from latentsp.algorithms.rounding import best_state
+from latentsp.core.arrays import add_at, set_at, take
+from latentsp.core.axes import PerNode, PerState, Scalar
+from latentsp.core.numerics import accurate_sum, epsilon
+from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, finite, log_softmax, peak, softmax
+from latentsp.factors.base import Factor
+from latentsp.model.evidence import as_mask, one_hot_scores
+from latentsp.model.model import Model, Scores
+
+
+class Level(NamedTuple):
+    """Some factors of one family, at one depth."""
+
+    kind: Factor
+    entries: Array  # (width, entries)
+    nodes: Array  # (width, positions)
+    is_parent: Array  # (width, positions)
+
+    @property
+    def parent(self) -> Array:
+        return jnp.where(self.is_parent, self.nodes, -1).max(1)
+
+    @property
+    def children(self) -> Array:
+        return jnp.where(self.is_parent, -1, self.nodes)
+
+    def to_parent(self, ring: Semiring, below: Array) -> Array:
+        """(width, states), given (width, positions, states) scores of the children's subtrees."""
+        mu = self.kind._messages(ring, self.entries, below)
+        return jnp.where(self.is_parent[..., None], mu, 0).sum(1)
+
+
+def _visit_levels(
+    model: Model, visit: Callable, carry: Any, upwards: bool = False
+) -> tuple[Any, list]:
+    """Scan `visit(carry, level)` over the forest. Its outputs are stacked for each family."""
+
+    def one_step(carry: Any, rows_by_family: tuple[Array, ...]) -> tuple[Any, list]:
+        outputs = []
+        for (family, kind, entries), rows in zip(model.factors, rows_by_family, strict=True):
+            own = entries[jnp.clip(rows, 0, len(entries) - 1)]
+            level = Level(kind, own, take(family.children, rows, -1), take(family.rooted, rows) > 0)
+            carry, output = visit(carry, level)
+            outputs.append(output)
+        return carry, outputs
+
+    assert (walk := model.skeleton.walk) is not None
+    return lax.scan(one_step, carry, walk.rows, reverse=upwards) if walk.rows else (carry, [])
+
+
+def _is_root(model: Model) -> PerNode:
+    assert (walk := model.skeleton.walk) is not None
+    return walk.roots == jnp.arange(len(walk.roots), dtype=jnp.int32)
+
+
+def upward(model: Model, ring: Semiring) -> tuple[PerState, Array]:
+    """Each node's scores for its subtree, up to a constant; and terms that sum to the value."""
+
+    def climb(subtrees: PerState, level: Level) -> tuple[PerState, Array]:
+        mu = level.to_parent(ring, take(subtrees, level.children))
+        top = peak(jnp.where(take(subtrees, level.parent) > -jnp.inf, mu, -jnp.inf))
+        return add_at(subtrees, level.parent, mu - top), top
+
+    subtrees, removed = _visit_levels(model, climb, model.nodes, upwards=True)
+    at_roots = jnp.where(_is_root(model), ring.total(subtrees, 1), 0)
+    return subtrees, jnp.concatenate([at_roots, *(x.ravel() for x in removed)])
+
+
+def downward(model: Model, ring: Semiring, subtrees: PerState) -> PerState:
+    """Each node's scores for the whole forest, peaking at 0: log-marginals, or max-marginals."""
+
+    def descend(whole: PerState, level: Level) -> tuple[PerState, None]:
+        below = take(subtrees, level.children)
+        above = take(whole, level.parent) - finite(level.to_parent(ring, below))
+        incoming = jnp.where(level.is_parent[..., None], above[:, None], below)
+        totals = incoming + level.kind._messages(ring, level.entries, incoming)
+        return set_at(whole, level.children, totals - peak(totals, 2)), None
+
+    return _visit_levels(model, descend, subtrees - peak(subtrees))[0]
+
+
+def _beliefs(model: Model, ring: LogDomain, subtrees: PerState) -> Scores:
+    """Beliefs flow down as probabilities, so they agree with each other even under ties."""
+
+    def descend(nodes: PerState, level: Level) -> tuple[PerState, Array]:
+        def to_parent(entries: Array, below: Array) -> Array:
+            return level._replace(entries=entries).to_parent(ring, below)
+
+        _, pull = jax.vjp(to_parent, level.entries, take(subtrees, level.children))
+        factors, children = pull(take(nodes, level.parent))
+        return add_at(nodes, level.children, children), factors
+
+    roots = jnp.where(_is_root(model)[:, None], softmax(subtrees, ring.temperature)[0], 0)
+    nodes, by_level = _visit_levels(model, descend, roots)
+    assert (walk := model.skeleton.walk) is not None
+    parts = zip(model.with_every_row().scores.entries, walk.rows, by_level, strict=True)
+    entries = tuple(set_at(jnp.zeros_like(like), rows, own) for like, rows, own in parts)
+    return Scores(nodes, entries, jnp.ones((), nodes.dtype))
+
+
+def backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState) -> PerNode:
+    """Fix the variables from the roots down, each at its best state given those already fixed.
+
+    With Gumbel `noise` times the ring's temperature, that draws an exact sample.
+    """
+
+    def descend(labels: PerNode, level: Level) -> tuple[PerNode, None]:
+        below, own_noise = take(subtrees, level.nodes), take(noise, level.nodes)
+
+        def fix(position: Scalar, states: Array) -> Array:
+            incoming = jnp.where(states[..., None] < 0, below, one_hot_scores(states, below))
+            mu = level.kind._messages(ring, level.entries, incoming)
+            best, old = best_state((mu + incoming + own_noise)[:, position]), states[:, position]
+            return states.at[:, position].set(jnp.where(old < 0, best, old))
+
+        states = take(labels, jnp.where(level.is_parent, level.nodes, -1), -1)
+        states = lax.fori_loop(0, level.nodes.shape[1], fix, states)
+        return set_at(labels, level.children, states), None
+
+    return _visit_levels(model, descend, best_state(subtrees + noise))[0]
+
+
+def _expected(beliefs: Scores, scores: Scores) -> Scalar:
+    products = jax.tree.map(lambda b, theta: (b * finite(theta)).sum(), beliefs, scores)
+    return jax.tree.reduce(jnp.add, products)
+
+
+class Recursion(NamedTuple):
+    """What an exact recursion leaves, from which its rounding can be bounded."""
+
+    subtrees: PerState
+    terms: Array  # that sum to the value, without the model's constant
+
+    def rounding(self, model: Model, beliefs: PerState) -> Scalar:
+        """A node's sums round in proportion to the scores of the states that it takes."""
+        sizes = (beliefs * abs(finite(self.subtrees))).sum(1) * (ROUNDINGS + model.degrees() / 2)
+        return epsilon(sizes) * (sizes.sum() + ROUNDINGS * abs(finite(self.terms)).sum())
+
+    def bound(self, model: Model, beliefs: PerState) -> Scalar:
+        slack = self.rounding(model, beliefs) + entropy_rounding(model)
+        return raised(raised_total(model, [self.terms]) + slack, 1)
+
+    def best(self, model: Model, labels: PerNode) -> Best:
+        """The result of decoding, if this recursion took maxima and `labels` attain them."""
+        chosen = as_mask(labels, model.nodes.shape[1]).astype(model.nodes.dtype)
+        excess, yes = self.rounding(model, chosen), jnp.array(True)
+        bound = raised(raised_total(model, [self.terms]) + excess, 1)
+        return Best(labels, bound, excess, yes, yes, model.nodes, jnp.full_like(excess, jnp.inf))
+
+
+class State(NamedTuple):
+    recursion: Recursion
+    beliefs: Scores
+    entropy: Scalar
+
+
+@dataclass(frozen=True)
+class Forest(Algorithm):
+    @property
+    def adjoint(self) -> Adjoint:
+        return Unrolled()
+
+    @functools.partial(jax.jit, static_argnums=0)  # its derivative reuses the trace
+    def solve(self, problem: Problem) -> Solution:
+        model, t = problem.model, problem.model.temperature
+        recursion = Recursion(*upward(model, LogDomain(t[None])))
+        value = model.scores.constant + accurate_sum(recursion.terms)
+        beliefs = _beliefs(model, LogDomain(t[None]), recursion.subtrees)
+        spare = finite(value) - _expected(beliefs, model.scores)
+        entropy = jnp.where(t > 0, spare / jnp.where(t > 0, t, 1), 0)
+        return Solution.exact(value, State(recursion, beliefs, entropy))
+
+    def lagrangian(self, model: Model, solution: Solution) -> Scalar:
+        """<b, θ> + ε H(b)."""
+        state = solution.state
+        return _expected(state.beliefs, model.scores) + model.temperature * state.entropy
+
+    def bound(self, model: Model, solution: Solution, beliefs: Scores) -> Scalar:
+        return solution.state.recursion.bound(model, beliefs.nodes)
+
+    def log_beliefs(self, model: Model, solution: Solution) -> PerState:
+        ring = LogDomain(model.temperature[None])
+        return log_softmax(downward(model, ring, upward(model, ring)[0]), ring.temperature)
+
+    def best(self, problem: Problem) -> Best:
+        recursion = Recursion(*upward(model := problem.model, MaxPlus()))
+        no_noise = jnp.zeros_like(model.nodes)
+        return recursion.best(model, backtrack(model, MaxPlus(), recursion.subtrees, no_noise))

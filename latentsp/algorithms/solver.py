@@ -1,0 +1,43 @@
+"""When to stop passing messages."""
+
+from typing import Any
+
+import numpy as np
+
+from latentsp.core.arrays import as_array, is_concrete
+from latentsp.core.pytree import pytree, static
+
+
+@pytree
+class Solver:
+    """When to stop passing messages. Changing the first two fields does not recompile.
+
+    Attributes:
+        max_sweeps: the most sweeps to take; a sweep updates every message once.
+        tolerance: stop once no belief differs from a parent's marginal by more than this.
+            With 0, exactly `max_sweeps` sweeps are taken, and there is no annealing.
+        unroll: if given, take exactly this many plain sweeps instead, and differentiate marginals
+            through them. Otherwise marginals are differentiated implicitly, at the fixed point.
+    """
+
+    max_sweeps: Any = 2000
+    tolerance: Any = 1e-4
+    unroll: int | None = static(default=None)
+
+
+DEFAULT_SOLVER = Solver()
+
+
+def check_solver(solver: Solver) -> Solver:
+    if not isinstance(solver, Solver):
+        raise TypeError(f"solver must be a Solver; got {type(solver).__name__}")
+    if is_concrete(solver.max_sweeps) and not (
+        np.asarray(solver.max_sweeps).dtype.kind in "iu" and 1 <= solver.max_sweeps < 2**31
+    ):
+        raise ValueError(f"max_sweeps must be a positive integer; got {solver.max_sweeps}")
+    if is_concrete(solver.tolerance) and not solver.tolerance >= 0:
+        raise ValueError(f"tolerance must be 0 or more; got {solver.tolerance}")
+    if solver.unroll is not None and not (isinstance(solver.unroll, int) and solver.unroll >= 1):
+        raise ValueError(f"unroll must be a positive integer; got {solver.unroll}")
+    sweeps, tolerance = as_array(solver.max_sweeps, np.int32), as_array(solver.tolerance, float)
+    return Solver(sweeps, tolerance, solver.unroll)

@@ -1,0 +1,1 @@
+"""What every folder needs: pytrees, statuses, semirings, safe arithmetic and padding."""

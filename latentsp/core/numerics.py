@@ -1,0 +1,140 @@
+"""Reductions, exp and log, in the forms that XLA compiles well when axes are short.
+
+On a CPU, `jnp.sum` and `jnp.max` go to a library that is five to twenty times slower on such axes
+than a plain loop, and `jnp.exp` and `jnp.log` often fail to vectorise. Other platforms get JAX's
+own. All of these are accurate to rounding, and are jitted so that each is traced once for a shape.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import Chebyshev, Polynomial
+
+from latentsp.core.axes import HostOrDevice, Scalar
+
+MAX_UNROLLED = 4  # the longest axis that is reduced slice by slice
+_LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# ln(1 + f) / f for √½ ≤ 1 + f < √2, highest power first
+_LOG_SERIES = (
+    Chebyshev.interpolate(lambda f: np.log1p(f) / f, 8, [0.5**0.5 - 1, 2**0.5 - 1])
+    .convert(kind=Polynomial)
+    .coef[::-1]
+    .tolist()
+)
+
+
+def epsilon(like: Array) -> float:
+    """The relative spacing of floats of this array's type."""
+    return float(np.finfo(like.dtype).eps)
+
+
+def _reduce(x: Array, axis: int, plain: Callable, on_cpu: Callable, identity: float) -> Array:
+    """`on_cpu` equals `plain`, but XLA does not recognise it, and so emits a plain loop."""
+    if 0 < x.shape[axis] <= MAX_UNROLLED:
+        return functools.reduce(plain, (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])))
+
+    def by(operation: Callable) -> Callable[[Array], Array]:
+        return lambda x: lax.reduce(x, np.array(identity, x.dtype), operation, (axis,))
+
+    return lax.expand_dims(lax.platform_dependent(x, cpu=by(on_cpu), default=by(plain)), [axis])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def largest(x: Array, axis: int = 1) -> Array:
+    """The maximum over a short axis, which is kept. It is a constant to differentiation."""
+    x = lax.stop_gradient(x)
+    return _reduce(x, axis, lax.max, lambda a, b: lax.select(a > b, a, b), -math.inf)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _summed(x: Array, axis: int) -> Array:
+    return _reduce(x, axis, lax.add, lambda a, b: lax.select(b == 0, a, a + b), 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def summed(x: Array, axis: int = 1) -> Array:
+    """The sum over a short axis, which is kept."""
+    return _summed(x, axis)
+
+
+summed.defjvp(lambda axis, x, dx: (summed(x[0], axis), dx[0].sum(axis, keepdims=True)))
+
+
+@jax.custom_jvp
+def _sum_in_two_parts(x: Array) -> Scalar:
+    """Adding and subtracting a large number rounds each term to a grid on which sums are exact."""
+    large = 2 * abs(x).sum()
+    coarse = jnp.where(large < jnp.inf, (x + large) - large, 0)
+    return jnp.stack([coarse, x - coarse]).sum(1).sum()
+
+
+_sum_in_two_parts.defjvps(lambda tangent, _, __: tangent.sum())
+
+
+def accurate_sum(x: HostOrDevice) -> Scalar:
+    """The sum of very many terms, with the rounding of about one."""
+    return _sum_in_two_parts(x) if isinstance(x, Array) else x.sum(dtype=float).astype(x.dtype)
+
+
+def _log_by_series(x: Array, halvings: int) -> Array:
+    root_half = 0x3F3504F3  # write x = (1 + f) · 2^e with √½ ≤ 1 + f < √2
+    bits = lax.bitcast_convert_type(x, jnp.int32) - root_half
+    f = lax.bitcast_convert_type((bits & 0x7FFFFF) + root_half, jnp.float32) - 1
+    series = functools.reduce(lambda total, c: total * f + c, _LOG_SERIES)
+    return ((bits >> 23) - halvings).astype(jnp.float32) * math.log(2) + f * series
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def positive_log(x: Array, halvings: int = 0) -> Array:
+    """log(x / 2^halvings) of positive, normal numbers. It has no derivative."""
+
+    def plain(x: Array) -> Array:
+        return jnp.log(x) - halvings * math.log(2)
+
+    if x.dtype != jnp.float32:
+        return plain(x)
+    return lax.platform_dependent(x, cpu=lambda x: _log_by_series(x, halvings), default=plain)
+
+
+def _exp_by_ratio(x: Array, doublings: int, floor: float | None) -> Array:
+    # Adding 1.5 · 2²³ rounds to an integer n, and leaves n in the low bits: exp x = 2ⁿ exp r.
+    safe, is_zero = (
+        (jnp.maximum(x, -86), x < -86) if floor is None else (jnp.maximum(x, floor), x == -jnp.inf)
+    )
+    n = lax.bitcast_convert_type(safe * (1 / math.log(2)) + 1.5 * 2**23, jnp.int32) - 0x4B400000
+    r = safe - n.astype(jnp.float32) * _LN2_HIGH - n.astype(jnp.float32) * _LN2_LOW
+    power = jnp.where(
+        is_zero, 0, lax.bitcast_convert_type((n + 127 + doublings) << 23, jnp.float32)
+    )
+    # A Padé approximant. Ending on a division also stops XLA from recomputing it for each reader.
+    even, odd = 1 + r * r * (1 / 10), r * (1 / 2 + r * r * (1 / 120))
+    return power * (even + odd) / (even - odd)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def scaled_exp(x: Array, doublings: int, floor: float | None) -> Array:
+    """2^doublings · exp(x), with a finite x raised to any `floor`. It has no derivative."""
+
+    def plain(x: Array) -> Array:
+        x = x if floor is None else jnp.where(x > -jnp.inf, jnp.maximum(x, floor), x)
+        return jnp.exp(x) * 2.0**doublings
+
+    if x.dtype != jnp.float32:
+        return plain(x)
+    return lax.platform_dependent(
+        x, cpu=lambda x: _exp_by_ratio(x, doublings, floor), default=plain
+    )
+
+
+@jax.custom_jvp
+def quick_exp(x: Array) -> Array:
+    return scaled_exp(x, 0, None)
+
+
+quick_exp.defjvps(lambda tangent, result, _: tangent * result)

@@ -1,0 +1,41 @@
+"""Frozen dataclasses that JAX can see through, and operations on whole trees."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Mark a field as part of the tree's structure, so that changing it recompiles."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and register it as a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def select(condition: Any, new: T, old: T) -> T:
+    """`jnp.where`, leaf by leaf. The condition is a scalar, or has one flag for each lane."""
+
+    def choose(a: Any, b: Any) -> Any:
+        axes = range(jnp.ndim(a) - 1 if jnp.ndim(condition) else 0)
+        return jnp.where(jnp.expand_dims(condition, tuple(axes)), a, b)
+
+    return jax.tree.map(choose, new, old)
+
+
+@jax.custom_jvp
+def not_differentiable(values: T) -> T:
+    """Mark a result whose derivative is not computed, so that asking for it raises."""
+    return values
+
+
+@not_differentiable.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple:
+    raise NotImplementedError("this result cannot be differentiated")

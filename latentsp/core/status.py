@@ -1,0 +1,102 @@
+"""What went wrong, as a value that survives `jit`."""
+
+import enum
+import functools
+import inspect
+import os
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from latentsp.core.arrays import is_concrete, namespace
+from latentsp.core.axes import HostOrDevice
+
+
+class Status(enum.IntEnum):
+    """The outcome of a call. Results hold it as an integer array: `result.status == Status.OK`."""
+
+    OK = 0
+    NOT_CONVERGED = 1
+    STALLED = 2
+    INTERRUPTED = 3
+    NO_LABELLING = 4
+    INFEASIBLE = 5
+    NOT_FINITE = 6
+    BAD_SCORES = 7
+    BAD_LABELS = 8
+    BAD_SETTING = 9
+
+    @property
+    def advice(self) -> str:
+        """What happened, and what to try."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.OK: "all is well",
+    Status.NOT_CONVERGED: (
+        "did not converge: raise max_sweeps (or max_steps in training), or loosen the tolerance"
+    ),
+    Status.STALLED: (
+        "training stopped because no step lowers the objective while the messages have not "
+        'converged: raise sweeps_per_step or the temperature, or try counting="uniform"'
+    ),
+    Status.INTERRUPTED: "interrupted: this is the last finished step, and its state can resume",
+    Status.NO_LABELLING: "no feasible labelling was found, although one may exist",
+    Status.INFEASIBLE: "infeasible: the -inf scores and the evidence forbid every labelling",
+    Status.NOT_FINITE: "the objective or its gradient is not finite: lower the learning rate",
+    Status.BAD_SCORES: "the potentials hold NaN or +inf",
+    Status.BAD_LABELS: "a label or evidence value is out of range",
+    Status.BAD_SETTING: "a temperature, counting number, weight or regularization is out of range",
+}
+
+
+class StatusWarning(UserWarning):
+    """A result whose status is not OK, outside `jit`."""
+
+
+def flag(condition: ArrayLike, status: Status) -> HostOrDevice:
+    """`status` where `condition` holds. Combine flags with `worst`."""
+    return namespace(condition).where(condition, np.int32(status), np.int32(Status.OK))
+
+
+def worst(*statuses: HostOrDevice) -> HostOrDevice:
+    return functools.reduce(namespace(statuses).maximum, statuses)
+
+
+def is_bad_input(status: HostOrDevice) -> HostOrDevice:
+    return status >= int(Status.BAD_SCORES)
+
+
+def poison(status: HostOrDevice, values: Any) -> Any:
+    """NaN in place of whatever was computed from bad input, and in its gradient."""
+    if is_concrete(status) and not is_bad_input(status):
+        return values
+    factor = namespace(status).where(is_bad_input(status), np.nan, 1)
+    return jax.tree.map(lambda x: x * factor.astype(x.dtype), values)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called the library, however deep inside it we are."""
+    package = str(Path(__file__).parents[1]) + os.sep
+    frames = traceback.walk_stack(inspect.currentframe())
+    outside = (
+        n for n, (f, _) in enumerate(frames, 1) if not f.f_code.co_filename.startswith(package)
+    )
+    warnings.warn(message, category, stacklevel=next(outside, 1))
+
+
+def report(status: ArrayLike, where: str) -> None:
+    """Raise for a bad value and warn for any other trouble, unless the status is traced."""
+    if not is_concrete(status):
+        return
+    outcome = Status(int(np.asarray(status).max(initial=0)))
+    if is_bad_input(outcome):
+        raise ValueError(f"{where}: {outcome.advice}")
+    if outcome != Status.OK:
+        warn(f"{where}: {outcome.advice}", StatusWarning)

@@ -1,0 +1,1 @@
+"""Examples: data sets, buckets, minibatches, chunks and shards."""

@@ -1,0 +1,152 @@
+"""Check examples as users give them, and make a data set of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from latentsp.core.arrays import is_concrete
+from latentsp.core.axes import HostOrDevice
+from latentsp.data.batches import Batch, Bucket, Dataset
+from latentsp.data.bucketing import Example, into_buckets, signature
+from latentsp.data.sparse import row_width, sparse_rows
+from latentsp.graphs.graph import Graph
+from latentsp.model.evidence import as_mask, check_evidence
+
+
+def dataset(
+    graphs: Graph | Sequence[Graph],
+    inputs: Any,
+    labels: Any = None,
+    weights: Any = None,
+    *,
+    pad_inputs: bool = False,
+) -> Dataset:
+    """Check examples and stack them for training or prediction.
+
+    Args:
+        graphs: one graph for all, or one for each example.
+        inputs: a list with any pytree of arrays for each example, which may be ragged; or an array
+            or dict of arrays with a leading axis of examples. SciPy sparse matrices stay sparse:
+            the model can multiply them, as `x @ weights`.
+        labels: for each example, (N,) states with -1 for unknown, or an (N, K) mask of the
+            allowed states.
+        weights: (examples,) non-negative; an example with weight 2 counts twice.
+        pad_inputs: pad inputs with zeros to the largest shape in their bucket, so that the model
+            compiles a few times, not once for each shape. Only for a model that computes each row
+            of its potentials from the same row of its inputs.
+    """
+    size = check_lengths(graphs, inputs, labels, weights)
+    weights = check_weights(weights, size)
+    is_listed = isinstance(inputs, list | tuple)
+    if isinstance(graphs, Graph) and not is_listed and not is_concrete(inputs, labels):
+        return _traced(graphs, inputs, labels, weights)
+    examples = _with_sparse_rows(_examples(_distinct(graphs, size), inputs, labels))
+    return Dataset(into_buckets(examples, weights, pad_inputs))
+
+
+def _traced(graph: Graph, inputs: Any, labels: Any, weights: HostOrDevice) -> Dataset:
+    """Arrays under `jit` are one batch already."""
+    if labels is not None:
+        labels = jax.vmap(lambda y: check_evidence(graph, y, "labels"))(jnp.asarray(labels))
+    ids = np.arange(len(weights), dtype=np.int32)
+    batch = Batch(inputs, labels, weights, ids, np.zeros_like(ids), tuple(graph.shapes.items()))
+    return Dataset((Bucket(graph, np.array([graph.num_variables]), (batch,), False, False),))
+
+
+def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
+    """The number of examples."""
+    if isinstance(inputs, Sequence) or getattr(inputs, "dtype", None) == np.dtype(object):
+        sizes = {len(inputs)}
+    else:
+        sizes = {np.shape(leaf)[0] if np.ndim(leaf) else -1 for leaf in jax.tree.leaves(inputs)}
+    if len(sizes) != 1 or min(sizes) < 1:
+        raise ValueError(
+            "inputs must be a non-empty list of examples, or arrays that share a leading axis of "
+            "examples"
+        )
+    size = sizes.pop()
+    for name, values in {"graphs": graphs, "labels": labels, "weights": weights}.items():
+        if not (values is None or isinstance(values, Graph)) and len(values) != size:
+            raise ValueError(f"there are {size} inputs but {len(values)} {name}")
+    return size
+
+
+def example_input(inputs: Any, index: int) -> Any:
+    if isinstance(inputs, Sequence) or hasattr(inputs, "dtype"):
+        return inputs[index]
+    return jax.tree.map(lambda leaf: leaf[index], inputs)
+
+
+def check_weights(weights: Any, size: int) -> HostOrDevice:
+    if not is_concrete(weights):
+        return jnp.asarray(weights, float)
+    weights = np.ones(size) if weights is None else np.asarray(weights, float)
+    if weights.shape != (size,):
+        raise ValueError(f"weights must have shape ({size},); got {weights.shape}")
+    if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.inf)))).size:
+        raise ValueError(
+            f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not "
+            "negative"
+        )
+    return weights
+
+
+def _distinct(graphs: Graph | Sequence[Graph], size: int) -> list[Graph]:
+    """A graph for each example, with equal graphs replaced by one object."""
+    graphs = [graphs] * size if isinstance(graphs, Graph) else list(graphs)
+    by_id: dict[int, Graph] = {}
+    by_content: dict[Any, Graph] = {}
+    for index, graph in enumerate(graphs):
+        if not isinstance(graph, Graph):
+            raise TypeError(f"graph {index} is a {type(graph).__name__}, not a Graph")
+        if id(graph) not in by_id and is_concrete(graph):
+            content = (
+                np.asarray(x).tobytes() for x in jax.tree.leaves((graph.num_states, graph.groups))
+            )
+            by_id[id(graph)] = by_content.setdefault((signature(graph), *content), graph)
+    return [by_id.get(id(graph), graph) for graph in graphs]
+
+
+def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[Example]:
+    def host(leaf: Any) -> Any:
+        if sparse.issparse(leaf):
+            return leaf.tocsr()
+        return np.asarray(leaf) if is_concrete(leaf) else leaf
+
+    def is_nested_list(node: Any) -> bool:
+        return isinstance(node, list) and all(np.isscalar(x) or is_nested_list(x) for x in node)
+
+    if not isinstance(inputs, Sequence):
+        inputs = jax.tree.map(host, inputs)
+    labels = host(labels) if isinstance(labels, jax.Array) else labels
+    examples = []
+    for index, graph in enumerate(graphs):
+        own = jax.tree.map(host, example_input(inputs, index), is_leaf=is_nested_list)
+        given = None
+        if labels is not None:
+            given = np.full(graph.num_variables, -1) if labels[index] is None else labels[index]
+            given = check_evidence(graph, given, f"labels of example {index}")
+        examples.append(Example(index, graph, own, given))
+    if any(e.labels is not None and e.labels.ndim == 2 for e in examples):
+        examples = [e._replace(labels=as_mask(e.labels, e.graph.max_states)) for e in examples]
+    return examples
+
+
+def _with_sparse_rows(examples: list[Example]) -> list[Example]:
+    """Replace sparse matrices by `SparseRows`, as wide as the fullest row of any example."""
+
+    def width(*leaves: Any) -> int:
+        if len(kinds := set(map(sparse.issparse, leaves))) > 1:
+            raise ValueError("an input is sparse in some examples and dense in others")
+        return max(map(row_width, leaves)) if kinds.pop() else 0
+
+    inputs = [example.inputs for example in examples]
+    if not any(map(sparse.issparse, jax.tree.leaves(inputs))):
+        return examples
+    widths = jax.tree.map(width, *inputs)
+    packed = (jax.tree.map(lambda x, w: sparse_rows(x, w) if w else x, x, widths) for x in inputs)
+    return [example._replace(inputs=x) for example, x in zip(examples, packed, strict=True)]

@@ -1,0 +1,1 @@
+"""What a factor is: one file for each kind."""

@@ -1,0 +1,188 @@
+"""What is minimised for one example: its term of Program 1, or a loss on its marginals."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from latentsp.algorithms.base import Problem, Solution
+from latentsp.algorithms.settings import Settings, check_non_negative, check_settings
+from latentsp.algorithms.solver import Solver
+from latentsp.algorithms.two_temperatures import hidden_nodes, sharpen
+from latentsp.core.arrays import is_concrete, resize
+from latentsp.core.axes import Axes, Scalar
+from latentsp.core.pytree import pytree
+from latentsp.core.semirings import soft_maximum
+from latentsp.core.status import Status, flag, worst
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.learning.task_loss import TaskLoss, TaskLossArgument, check_task_loss
+from latentsp.model.counting import CountingArgument
+from latentsp.model.evidence import allowed_states, unlabelled
+from latentsp.model.messages import Messages, unpack_messages, zero_messages
+from latentsp.model.potentials import Checked, add_potentials, has_bad_scores, with_narrow_tables
+
+Pair = tuple[Messages, Messages]  # of the free problem and of the clamped one
+NO_MESSAGES = Messages({}), Messages({})
+
+
+class Example(NamedTuple):
+    graph: Graph
+    potentials: Checked
+    labels: Array
+    extras: tuple[Checked, ...]  # from `Criterion.extra_potentials`
+    messages: Pair
+
+
+class Term(NamedTuple):
+    value: Scalar
+    messages: Pair
+    status: Scalar
+
+
+class Criterion:
+    """A subclass is a pytree of checked options. It must supply `at_temperature` and `term`."""
+
+    def extra_potentials(self, shapes: Mapping[str, Axes], labels: Array) -> tuple[Checked, ...]:
+        """Scores that depend on the labels. They are made before the example is padded."""
+        return ()
+
+    def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
+        """The messages to keep for an example, as zeros."""
+        return NO_MESSAGES
+
+    def at_temperature(self, temperature: Scalar) -> Self:
+        raise NotImplementedError
+
+    def term(self, example: Example, is_complete: bool = False) -> Term:
+        """`is_complete` promises a single label for every variable."""
+        raise NotImplementedError
+
+
+def _at_the_labels(problem: Problem, labels: Array) -> Solution:
+    """The clamped problem of a complete labelling needs no inference."""
+    states = labels if labels.ndim == 1 else lax.argmax(labels.astype(jnp.int8), 1, jnp.int32)
+    return Solution.exact(problem.model.score(resize(states, [len(problem.model.nodes)])), None)
+
+
+@pytree
+class Program1(Criterion):
+    """A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ), whose gradient is b − d."""
+
+    free: Settings  # at the outputs' temperature
+    clamped: Settings
+    task_loss: TaskLoss | None
+    clamped_loss: TaskLoss | None
+    hidden_temperature: Scalar | None
+
+    def extra_potentials(self, shapes: Mapping[str, Axes], labels: Array) -> tuple[Checked, ...]:
+        """ℓ and ℓᶜ."""
+        losses = self.task_loss, self.clamped_loss
+        return tuple(loss.potentials(shapes, labels) if loss else {} for loss in losses)
+
+    def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
+        zeros, none = zero_messages(graph, dtype), Messages({})
+        keeps_clamped = self.clamped.algorithm.keeps_messages and not is_complete
+        return (
+            zeros if self.free.algorithm.keeps_messages else none,
+            zeros if keeps_clamped else none,
+        )
+
+    def at_temperature(self, temperature: Scalar) -> Self:
+        if self.hidden_temperature is not None:
+            temperature = jnp.minimum(temperature, self.hidden_temperature)
+        free, clamped = (replace(s, temperature=temperature) for s in (self.free, self.clamped))
+        return replace(self, free=free, clamped=clamped)
+
+    def _solve(self, example: Example, is_complete: bool) -> tuple[Solution, Solution]:
+        """Steps 1 and 2 of Program 2: solve the clamped problem for d, and sweep the free one."""
+        graph, _, labels, extras, messages = example
+        free_scores, clamped_scores = (
+            add_potentials(graph.shapes, example.potentials, x) for x in extras
+        )
+        settings = self.free, self.clamped
+        if (hot := self.hidden_temperature) is not None:
+            settings = replace(self.free, temperature=hot), replace(self.clamped, temperature=hot)
+            free_scores = with_narrow_tables(graph, free_scores)
+        algorithm, free = settings[0].pose(graph, free_scores, None, messages[0])
+        other, clamped = settings[1].pose(graph, clamped_scores, labels, messages[1])
+
+        shares_factors = algorithm == other and {*extras[0], *extras[1]} <= {UNARY}
+        if hot is None and not is_complete and shares_factors:
+            d, b = algorithm.adjoint.solve(algorithm, [clamped.centred(), free.centred()])
+            return b, d
+        d = _at_the_labels(clamped, labels) if is_complete else other.evaluate(clamped.centred())
+        if hot is None:
+            return algorithm.evaluate(free.centred()), d
+        hidden = hidden_nodes(graph, unlabelled(graph, labels) & (graph.num_states > 1))
+        return sharpen(algorithm, free.centred(), self.free.temperature, hidden)[0], d
+
+    def _status(self, example: Example) -> Scalar:
+        graph, potentials, labels, extras, _ = example
+        hot = self.hidden_temperature
+        return worst(
+            self.free.status(graph, potentials, labels),
+            self.clamped.status(graph, extras[1], None),
+            flag(has_bad_scores(graph, extras[0]), Status.BAD_SCORES),
+            flag(hot is not None and ~(hot >= self.free.temperature), Status.BAD_SETTING),
+        )
+
+    def term(self, example: Example, is_complete: bool = False) -> Term:
+        free, clamped = self._solve(example, is_complete)
+        value = jnp.where(clamped.value == -jnp.inf, jnp.inf, free.value - clamped.value)
+        if not any(example.extras):
+            # With no label the two problems are one, however many sweeps each of them was given.
+            has_no_label = unlabelled(example.graph, example.labels).all()
+            value = jnp.where(
+                has_no_label & self.free.counting.equals(self.clamped.counting), 0, value
+            )
+        kept = (
+            unpack_messages(example.graph, lax.stop_gradient(s.messages)) for s in (free, clamped)
+        )
+        status = worst(self._status(example), free.status, clamped.status)
+        return Term(value, (next(kept), next(kept)), status)
+
+
+@pytree
+class Marginal(Criterion):
+    """−Σ log b_i(label_i) over the labelled variables. Its sweeps start afresh each time."""
+
+    settings: Settings
+
+    def at_temperature(self, temperature: Scalar) -> Self:
+        return replace(self, settings=replace(self.settings, temperature=temperature))
+
+    def term(self, example: Example, is_complete: bool = False) -> Term:
+        graph, potentials, labels, *_ = example
+        algorithm, problem = self.settings.pose(graph, potentials, None)
+        problem = problem.centred()
+        solution = algorithm.adjoint.follow(algorithm, problem, algorithm.evaluate(problem))
+        log_beliefs = resize(algorithm.log_beliefs(problem.model, solution), graph.shapes[UNARY])
+        allowed = jnp.where(allowed_states(graph, labels), log_beliefs, -jnp.inf)
+        log_masses = soft_maximum(allowed, jnp.ones(1, allowed.dtype))[:, 0]
+        value = -jnp.where(unlabelled(graph, labels), 0, log_masses).sum()
+        status = self.settings.status(graph, potentials, labels)
+        return Term(value, NO_MESSAGES, worst(status, self.settings.outcome(solution)))
+
+
+def check_program(
+    graph: Graph,
+    temperature: Any,
+    counting: CountingArgument,
+    task_loss: TaskLossArgument,
+    solver: Solver,
+    clamped_counting: CountingArgument = None,
+    clamped_loss: TaskLossArgument = None,
+    hidden_temperature: Any = None,
+) -> Program1:
+    clamped = free = check_settings(graph, temperature, counting, solver)
+    if clamped_counting is not None:
+        clamped = check_settings(graph, temperature, clamped_counting, solver)
+    hidden = None
+    if hidden_temperature is not None:
+        hidden = check_non_negative(hidden_temperature, "hidden_temperature")
+        if is_concrete(hidden, free.temperature) and hidden < free.temperature:
+            raise ValueError(f"hidden_temperature must be at least the temperature, {temperature}")
+    losses = check_task_loss(task_loss, "task_loss"), check_task_loss(clamped_loss, "clamped_loss")
+    return Program1(free, clamped, *losses, hidden)

@@ -1,0 +1,63 @@
+"""What training needs in order to go on, and how it is put back into a run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from latentsp.core.arrays import as_array, is_concrete, to_host
+from latentsp.core.pytree import pytree
+from latentsp.core.status import warn
+from latentsp.data.batches import Dataset
+from latentsp.graphs import version1
+from latentsp.learning.objective import Store
+
+
+@pytree
+class TrainState:
+    """All that training needs to go on, apart from the parameters. Only `step` is public."""
+
+    step: Array
+    key: Array  # raw key data
+    optimizer: tuple[Array, ...]  # flat, so that a file of any optimizer's state needs no classes
+    messages: tuple[Array, ...]  # flat too; each is (examples, factors, positions, states)
+
+
+def refill(template: Any, leaves: Sequence[Any]) -> Any:
+    """`template` with these leaves, or None if they do not fit."""
+    expected, structure = jax.tree.flatten(template)
+    if [x.shape for x in expected] != [np.shape(x) for x in leaves]:
+        return None
+    pairs = zip(leaves, expected, strict=True)
+    return jax.tree.unflatten(structure, [as_array(new, old.dtype) for new, old in pairs])
+
+
+def _from_version1(data: Dataset, store: Store, leaves: Sequence[Any]) -> list[np.ndarray]:
+    """Where the store has messages, version 1 had (examples, slots, states) for each layer."""
+    saved, converted = iter(to_host(leaves)), []
+    for bucket, batches in zip(to_host(data).buckets, store, strict=True):
+        graphs = [bucket.graph(index) for index in range(len(bucket.sizes))]
+        for batch, pair in zip(bucket.batches, batches, strict=True):
+            for _ in (messages for messages in pair or () if messages.arrays):
+                by_layer = dict(zip(sorted(graphs[0].layers), saved, strict=False))
+                converted += jax.tree.leaves(
+                    version1.in_factor_order(graphs, batch.graph_ids, by_layer)
+                )
+    return converted
+
+
+def warm_store(data: Dataset, cold: Store, leaves: Sequence[Any]) -> Store:
+    """The saved messages in the place of the `cold` ones, if they are for these examples."""
+    if any(np.ndim(leaf) == 3 for leaf in leaves):
+        if not is_concrete(data, leaves):
+            warn(
+                "messages of format version 1 start afresh under jit; to keep them, first "
+                "resume once outside it"
+            )
+            return cold
+        leaves = _from_version1(data, cold, leaves)
+    if (warm := refill(cold, leaves)) is None:
+        warn("the state's messages are for other examples, so messages start afresh")
+    return cold if warm is None else warm

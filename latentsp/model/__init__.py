@@ -1,0 +1,1 @@
+"""A graph with its scores, temperature and counting numbers, checked: one representation."""

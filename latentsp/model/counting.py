@@ -1,0 +1,121 @@
+"""Counting numbers c: the weight of each region's entropy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from latentsp.core.arrays import add_at, as_array, is_concrete, namespace, take, to_host
+from latentsp.core.axes import HostOrDevice, PerFactor, PerNode
+from latentsp.core.pytree import pytree
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.graphs.skeleton import Skeleton
+from latentsp.model.packing import pack_nodes, pack_rows
+
+NAMES = ("trw", "uniform", "bethe")
+CountingArgument = str | Mapping[str, Any] | None
+
+
+@pytree
+class Counting:
+    """The numbers themselves. A region that takes no part counts 1."""
+
+    nodes: PerNode
+    factors: tuple[PerFactor, ...]  # for each family
+    totals: PerNode  # each node's number plus those of the factors that hold it
+
+
+def with_factors(skeleton: Skeleton, nodes: PerNode, factors: tuple[PerFactor, ...]) -> PerNode:
+    """Each node's number plus those of the factors that hold it."""
+    for family, numbers in zip(skeleton.families, factors, strict=True):
+        shape = family.children.shape
+        spread = namespace(numbers).broadcast_to(numbers[:, None], shape)
+        nodes = add_at(nodes, family.children, spread)
+    return nodes
+
+
+@pytree
+class CountingRule:
+    """A checked `counting` argument. Its name is an array, so that names share a compilation."""
+
+    arrays: dict[str, HostOrDevice]  # by key; empty for a name
+    name: HostOrDevice  # an index into NAMES; -1 for arrays
+
+    def is_named(self, name: str) -> HostOrDevice:
+        return self.name == NAMES.index(name)
+
+    def equals(self, other: "CountingRule") -> HostOrDevice:
+        if self.arrays.keys() != other.arrays.keys():
+            return np.False_
+        same = [(self.arrays[key] == other.arrays[key]).all() for key in self.arrays]
+        return namespace(self, other).array([self.name == other.name, *same]).all()
+
+    def _given(self, graph: Graph, dtype: np.dtype) -> dict[str, HostOrDevice]:
+        """Numbers for every key. Merged factors are one region, whose numbers add."""
+        xp, numbers = namespace(self.arrays), {}
+        for name, shape in graph.shapes.items():
+            given = self.arrays.get(name, np.float32(not self.arrays))
+            numbers[name] = xp.broadcast_to(given, shape[:1]).astype(dtype)
+        for merge in graph.merges if self.arrays else ():
+            extra = take(numbers[merge.source], merge.source_rows)
+            numbers[merge.target] = add_at(numbers[merge.target], merge.target_rows, extra)
+        return numbers
+
+    def numbers(self, graph: Graph, dtype: np.dtype) -> Counting:
+        skeleton, given = graph.skeleton, self._given(graph, dtype)
+        xp, factors = namespace(self, skeleton), []
+        for family, own in zip(skeleton.families, pack_rows(graph, given), strict=True):
+            rho = family.rooted.sum(1).astype(dtype) / skeleton.num_forests.astype(dtype)
+            factors.append(xp.where(family.is_real, xp.where(self.is_named("trw"), rho, own), 1))
+        nodes = pack_nodes(graph, given)
+        held = with_factors(skeleton, xp.zeros_like(nodes), tuple(factors))
+        nodes = xp.where(self.is_named("trw") | self.is_named("bethe"), 1 - held, nodes)
+        takes_part = {UNARY: graph.num_states > 0} | {
+            k: graph.groups[k].inner for k in graph.layers[1:]
+        }
+        nodes = xp.where(pack_nodes(graph, takes_part), nodes, 1)
+        return Counting(nodes, tuple(factors), nodes + held)
+
+    def is_bad(self, graph: Graph) -> HostOrDevice:
+        if not self.arrays:
+            return np.False_
+        c = self.numbers(graph, next(iter(self.arrays.values())).dtype)
+        totals = c.nodes if graph.is_region_graph else c.totals
+        every = namespace(c).concatenate([totals, *c.factors])
+        return ~((every > 0) & (every < np.inf)).all()
+
+
+def check_counting(graph: Graph, counting: CountingArgument) -> CountingRule:
+    if counting is None:
+        counting = "uniform" if graph.is_region_graph else "trw"
+    if isinstance(counting, str) and counting in NAMES:
+        if graph.is_region_graph and counting != "uniform":
+            raise ValueError(
+                f"counting={counting!r} overcounts nested regions; a region graph takes "
+                '"uniform" or positive arrays'
+            )
+        return CountingRule({}, np.int32(NAMES.index(counting)))
+    if not isinstance(counting, Mapping):
+        raise ValueError(f"counting must be one of {NAMES}, or arrays by group; got {counting!r}")
+
+    needed = {UNARY, *(name for name, g in graph.groups.items() if g.arity > 1 and g.size)}
+    if unknown := sorted(set(counting) - set(graph.shapes)):
+        raise ValueError(f"unknown counting key {unknown[0]!r}; the graph has {list(graph.shapes)}")
+    if missing := sorted(needed - set(counting)):
+        raise ValueError(
+            f"counting lacks the key {missing[0]!r}; give numbers for {sorted(needed)}"
+        )
+    arrays = {name: as_array(values, float) for name, values in counting.items()}
+    for name, values in arrays.items():
+        if values.shape not in ((), graph.shapes[name][:1]):
+            raise ValueError(
+                f"counting[{name!r}] has shape {values.shape}; "
+                f"expected {graph.shapes[name][:1]} or a scalar"
+            )
+    rule = CountingRule(arrays, np.int32(-1))
+    if is_concrete(rule, graph) and to_host(rule).is_bad(to_host(graph)):
+        raise ValueError(
+            "counting numbers must be finite and positive; on a factor graph a variable's may be "
+            "negative, if its sum with those of its factors is positive"
+        )
+    return rule

@@ -1,0 +1,91 @@
+"""Evidence and labels: (N,) integers with -1 for unknown, or an (N, K) mask of allowed states."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from latentsp.core.arrays import as_array, is_concrete, namespace, resize, to_host
+from latentsp.core.axes import Axes, HostOrDevice, PerNode, PerState
+from latentsp.graphs.graph import UNARY, Graph
+
+
+def _out_of_range(num_states: HostOrDevice, labels: HostOrDevice) -> HostOrDevice:
+    return ((labels < -1) | (labels >= num_states)) & (num_states > 0)
+
+
+def check_evidence(graph: Graph, evidence: Any, what: str = "evidence") -> Any:
+    """Check the shape, and the values if they are concrete. None stays None."""
+    if evidence is None:
+        return None
+    given = to_host(as_array(evidence))
+    size, states = graph.num_variables, graph.max_states
+    if given.dtype == bool and given.shape == (size, states):
+        return given
+    if given.shape != (size,) or (size and given.dtype.kind not in "iu"):
+        raise ValueError(
+            f"{what} must be integers of shape ({size},) with -1 for unknown, or booleans of "
+            f"shape ({size}, {states}); got {given.dtype} of shape {given.shape}"
+        )
+    if not is_concrete(given, graph.num_states):
+        return given.astype(np.int32)
+    if (
+        bad := np.flatnonzero(_out_of_range(np.asarray(graph.num_states), given.astype(np.int64)))
+    ).size:
+        raise ValueError(
+            f"{what}: variable {bad[0]} has the value {given[bad[0]]}; expected a state from 0 to "
+            f"{graph.num_states[bad[0]] - 1}, or -1 for unknown"
+        )
+    return given.astype(np.int32)
+
+
+def has_bad_labels(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
+    if evidence is None or evidence.ndim == 2:
+        return np.False_
+    return _out_of_range(graph.num_states, evidence).any()
+
+
+def as_mask(labels: Any, states: int) -> Any:
+    """Labels in either encoding as a mask, in NumPy or JAX as they came."""
+    if labels.dtype == bool:
+        return labels
+    column = labels[..., None]
+    return (column < 0) | (column == np.arange(states, dtype=np.int32)[(None,) * labels.ndim])
+
+
+def pad_labels(labels: HostOrDevice, shapes: Mapping[str, Axes]) -> HostOrDevice:
+    """Labels of either form, with nothing known of what the padding adds."""
+    return resize(labels, shapes[UNARY][: labels.ndim], True if labels.ndim == 2 else -1)
+
+
+def allowed_states(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
+    """The (N, K) mask of checked evidence. A variable that is padding is held in state 0."""
+    states, counts = np.arange(graph.max_states, dtype=np.int32)[None], graph.num_states[:, None]
+    allowed = states < counts
+    if evidence is not None:
+        allowed = allowed & as_mask(evidence, graph.max_states)
+    return namespace(allowed).where(counts > 0, allowed, states == 0)
+
+
+def unlabelled(graph: Graph, labels: HostOrDevice) -> HostOrDevice:
+    """(N,) whether a label allows every state."""
+    return (allowed_states(graph, labels) == allowed_states(graph, None)).all(1)
+
+
+def one_hot_scores(labels: PerNode, like: PerState) -> PerState:
+    """Scores that allow only each label, and everything where it is -1."""
+    return jnp.where(as_mask(labels, like.shape[-1]), 0, -jnp.inf).astype(like.dtype)
+
+
+def check_hidden(graph: Graph, hidden: Any) -> Any:
+    """Check an (N,) mask of variables to sum out. None stays None."""
+    if hidden is None:
+        return None
+    mask = to_host(as_array(hidden))
+    if mask.dtype != bool or mask.shape != (graph.num_variables,):
+        raise ValueError(
+            f"hidden must be booleans of shape ({graph.num_variables},); "
+            f"got {mask.dtype} of shape {mask.shape}"
+        )
+    return mask

@@ -1,0 +1,64 @@
+"""Messages as users hold and save them: by group and by factor, whatever the schedule is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from latentsp.core.arrays import is_concrete, namespace, resize, to_host
+from latentsp.core.axes import Axes, HostOrDevice, Incoming
+from latentsp.core.pytree import pytree
+from latentsp.graphs import version1
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.model.packing import pack_rows, unpack_rows
+
+
+@pytree
+class Messages:
+    """An opaque warm start. Exact inference on a forest needs none, and leaves it empty."""
+
+    arrays: dict[str, HostOrDevice]  # group -> (factors, positions, states)
+
+
+def message_shapes(graph: Graph) -> dict[str, Axes]:
+    groups = {name: graph.groups[name] for name in graph.factors}
+    return {
+        k: (g.size, sum(map(len, g.axes.values())), graph.node_states) for k, g in groups.items()
+    }
+
+
+def zero_messages(graph: Graph, dtype: Any) -> Messages:
+    return Messages({name: np.zeros(shape, dtype) for name, shape in message_shapes(graph).items()})
+
+
+def check_messages(graph: Graph, messages: Messages | None) -> Messages:
+    if messages is None:
+        return Messages({})
+    if not isinstance(messages, Messages):
+        raise TypeError(f"messages must be an earlier result's; got {type(messages).__name__}")
+    if UNARY in messages.arrays and is_concrete(graph, messages):
+        saved = {layer: x[None] for layer, x in to_host(messages.arrays).items()}
+        if (
+            arrays := version1.in_factor_order([to_host(graph)], np.zeros(1, int), saved)
+        ) is not None:
+            messages = Messages({name: x[0] for name, x in arrays.items()})
+    shapes = {name: array.shape for name, array in messages.arrays.items()}
+    if shapes and shapes != message_shapes(graph):
+        raise ValueError(
+            f"these messages come from another graph: their shapes are {shapes}, "
+            f"expected {message_shapes(graph)}"
+        )
+    return messages
+
+
+def pack_messages(graph: Graph, messages: Messages, dtype: Any) -> tuple[Incoming, ...]:
+    """For each family, its messages: zeros if there are none, so that both share a program."""
+    if messages.arrays:
+        return tuple(x.astype(dtype) for x in pack_rows(graph, messages.arrays))
+    shapes = ((*f.children.shape, graph.node_states) for f in graph.skeleton.families)
+    return tuple(namespace(graph).zeros(shape, dtype) for shape in shapes)
+
+
+def unpack_messages(graph: Graph, families: Sequence[Incoming]) -> Messages:
+    shapes, rows = message_shapes(graph), unpack_rows(graph, families) if families else {}
+    return Messages({name: resize(x, shapes[name]) for name, x in rows.items()})

@@ -1,0 +1,1 @@
+"""What users ask: infer, decode, exact, sample and k_best."""

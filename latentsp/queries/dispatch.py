@@ -1,0 +1,32 @@
+"""Answer on the host as far as possible, so that new graphs reuse a compiled program.
+
+A query is a function of a graph and checked arguments. It builds a model, calls one jitted function
+that sees no names and no exact sizes, and unpacks what that returns. With concrete arguments all
+but that call runs in NumPy, on a graph padded up the ladder. Otherwise the whole query is traced.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from latentsp.core.arrays import is_concrete, to_host
+from latentsp.graphs.graph import Graph
+from latentsp.graphs.layout import on_the_ladder
+from latentsp.model.potentials import Checked, raise_on_bad_scores
+
+T = TypeVar("T")
+
+_jitted = functools.cache(jax.jit)
+
+
+def ask(query: Callable[..., T], graph: Graph, potentials: Checked, *arguments: Any) -> T:
+    if is_concrete(graph, potentials):
+        raise_on_bad_scores(graph, potentials)
+    if not is_concrete(graph, potentials, arguments):
+        return _jitted(query)(graph, potentials, *arguments)
+    with np.errstate(over="ignore", invalid="ignore"):  # as on a device
+        result = query(on_the_ladder(graph), *to_host((potentials, *arguments)))
+    return jax.device_put(result)

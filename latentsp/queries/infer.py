@@ -1,0 +1,115 @@
+"""Marginals and the log-partition function."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from latentsp.algorithms.base import Algorithm, Problem, Solution
+from latentsp.algorithms.settings import Settings, check_settings
+from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
+from latentsp.core.arrays import to_host
+from latentsp.core.axes import HostOrDevice, Scalar
+from latentsp.core.printing import brief_repr
+from latentsp.core.pytree import pytree
+from latentsp.core.status import is_bad_input, poison, report, worst
+from latentsp.graphs.graph import Graph
+from latentsp.model.build import marginals_of
+from latentsp.model.counting import CountingArgument
+from latentsp.model.evidence import check_evidence
+from latentsp.model.messages import Messages, check_messages, unpack_messages
+from latentsp.model.model import Scores
+from latentsp.model.potentials import Checked, Potentials, check_potentials
+from latentsp.queries.dispatch import ask
+
+
+@pytree
+class Inference:
+    """The result of `infer`.
+
+    Attributes:
+        marginals: the gradient of `log_partition`, with a row for every factor: (N, K) under
+            "unary", and (F, K1, ...) for each group of tables.
+        log_partition: A(θ; ε, c). On a forest at temperature 1 it is ln Z.
+        bound: never below the true ε ln Σ exp(θ / ε), converged or not. It has no gradient.
+        converged: whether the residual is within the solver's tolerance.
+        sweeps: how many were taken.
+        messages: a warm start for a later call on the same graph.
+        status: a `Status` value.
+    """
+
+    marginals: dict[str, Any]
+    log_partition: Array
+    bound: Array
+    converged: Array
+    sweeps: Array
+    messages: Messages
+    status: Array
+
+    __repr__ = brief_repr
+
+
+def infer(
+    graph: Graph,
+    potentials: Potentials,
+    evidence: Any = None,
+    *,
+    temperature: Any = 1.0,
+    counting: CountingArgument = None,
+    solver: Solver = DEFAULT_SOLVER,
+    messages: Messages | None = None,
+) -> Inference:
+    """Compute A(θ; ε, c) = max over locally consistent b of Σ <b, θ> + ε Σ c H(b), and that b.
+
+    Args:
+        graph: the model's structure.
+        potentials: scores by key, "unary" or a group's name. Higher is likelier, -inf forbids,
+            and a missing key is zero.
+        evidence: (N,) states with -1 for unknown, or an (N, K) mask of the allowed states.
+        temperature: ε ≥ 0. At 0 this is the linear relaxation of finding the best labelling.
+        counting: "trw", "uniform", "bethe", or numbers by key. The default is "trw", or
+            "uniform" on a region graph. With "trw" or "bethe", forests are solved exactly.
+        solver: when to stop.
+        messages: an earlier result's, as a warm start.
+
+    >>> from latentsp import chain
+    >>> result = infer(chain(2, 2), {"edges": jnp.log(jnp.array([[1.0, 2.0], [3.0, 4.0]]))})
+    >>> [round(float(p), 3) for p in result.marginals["unary"][0]]
+    [0.3, 0.7]
+    """
+    potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
+    settings = check_settings(graph, temperature, counting, solver)
+    result = ask(inference, graph, potentials, evidence, settings, check_messages(graph, messages))
+    report(result.status, "infer")
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solve(algorithm: Algorithm, problem: Problem) -> tuple[Solution, Scores, Scalar]:
+    solution = algorithm.evaluate(problem)
+    followed = algorithm.adjoint.follow(algorithm, problem, solution)
+    beliefs = algorithm.beliefs(problem.model.with_every_row(), followed)
+    bound = algorithm.bound(*lax.stop_gradient((problem.model, solution, beliefs)))
+    beliefs = jax.tree.map(lambda b: jnp.where(solution.value > -jnp.inf, b, 0), beliefs)
+    return solution._replace(state=None), beliefs, bound
+
+
+def inference(
+    graph: Graph,
+    potentials: Checked,
+    evidence: HostOrDevice,
+    settings: Settings,
+    messages: Messages,
+) -> Inference:
+    algorithm, problem = settings.pose(graph, potentials, evidence, messages)
+    solution, beliefs, bound = to_host(_solve(algorithm, problem.centred()))
+    status = worst(settings.status(graph, potentials, evidence), solution.status)
+    marginals = marginals_of(graph, potentials, problem.model, beliefs)
+    marginals, value, bound = poison(status, (marginals, solution.value, bound))
+    converged, messages = (
+        solution.converged & ~is_bad_input(status),
+        unpack_messages(graph, solution.messages),
+    )
+    return Inference(marginals, value, bound, converged, solution.sweeps, messages, status)

@@ -1,0 +1,137 @@
+"""Random labellings, and the k best."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from latentsp.algorithms import sampling
+from latentsp.algorithms.k_best import best_labellings
+from latentsp.algorithms.settings import Settings, check_settings
+from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
+from latentsp.core.arrays import is_concrete, namespace, resize, to_host
+from latentsp.core.axes import HostOrDevice, PerNode, Scalar
+from latentsp.core.printing import brief_repr
+from latentsp.core.pytree import pytree
+from latentsp.core.status import Status, flag, poison, report, worst
+from latentsp.graphs.graph import Graph
+from latentsp.model.evidence import check_evidence
+from latentsp.model.model import Model
+from latentsp.model.potentials import Checked, Potentials, check_potentials
+from latentsp.queries.dispatch import ask
+
+
+@pytree
+class Labelling:
+    """The result of `sample`; from `k_best`, `labels` and `score` have a leading axis of k.
+
+    Attributes:
+        labels: (N,) states; -1 for padding, and throughout if the score is -inf.
+        score: the labelling's score.
+        status: a `Status` value.
+    """
+
+    labels: Array
+    score: Array
+    status: Array
+
+    __repr__ = brief_repr
+
+
+def _labelling(
+    graph: Graph, labels: HostOrDevice, score: HostOrDevice, status: HostOrDevice
+) -> Labelling:
+    failure = Status.INFEASIBLE if graph.is_forest else Status.NO_LABELLING
+    status = worst(status, flag(score.max() == -np.inf, failure))
+    is_real = (graph.num_states > 0)[(None,) * score.ndim] & (score[..., None] > -np.inf)
+    labels = namespace(is_real).where(is_real, labels[..., : graph.num_variables], -1)
+    return Labelling(labels, poison(status, score), status)
+
+
+def sample(
+    key: Array,
+    graph: Graph,
+    potentials: Potentials,
+    evidence: Any = None,
+    *,
+    temperature: Any = 1.0,
+    sweeps: Any = 100,
+    initial: Any = None,
+) -> Labelling:
+    """Draw one labelling with probability ∝ exp(score / temperature); `vmap` over keys for more.
+
+    The draw is exact on a forest. Elsewhere it is the state of a Gibbs sampler after `sweeps`
+    passes over the colours, started from the (N,) labels `initial`, or at random where they are -1.
+    Gibbs moves change one variable at a time, so strong couplings and hard constraints can trap it.
+    """
+    potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
+    initial = check_evidence(graph, initial, "initial")
+    if initial is not None and initial.ndim != 1:
+        raise ValueError("initial must be (N,) integers, not a mask")
+    if is_concrete(sweeps) and not (np.asarray(sweeps).dtype.kind in "iu" and 1 <= sweeps < 2**31):
+        raise ValueError(f"sweeps must be a positive integer; got {sweeps}")
+    settings = check_settings(graph, temperature, None, Solver(sweeps))
+    result = ask(_sample, graph, potentials, evidence, settings, key, initial)
+    report(result.status, "sample")
+    return result
+
+
+@jax.jit
+def _draw(key: Array, model: Model, sweeps: Scalar, initial: PerNode) -> tuple[PerNode, Scalar]:
+    fixed = lax.stop_gradient(model).centred()
+    if model.skeleton.walk is not None:
+        labels = sampling.on_a_forest(key, fixed)
+    else:
+        labels = sampling.by_gibbs(key, fixed, sweeps, initial)
+    return labels, model.score(labels)
+
+
+def _sample(
+    graph: Graph,
+    potentials: Checked,
+    evidence: HostOrDevice,
+    settings: Settings,
+    key: Array,
+    initial: HostOrDevice,
+) -> Labelling:
+    model = settings.pose(graph, potentials, evidence)[1].model
+    initial = resize(np.zeros(0, np.int32) if initial is None else initial, [len(model.nodes)], -1)
+    labels, score = to_host(_draw(key, model, settings.solver.max_sweeps, initial))
+    return _labelling(graph, labels, score, settings.status(graph, potentials, evidence))
+
+
+def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int) -> Labelling:
+    """The k best labellings of a forest, best first. If they run out, scores are -inf."""
+    potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
+    if not graph.is_forest:
+        raise ValueError("k_best needs a factor graph without cycles")
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise ValueError(f"k must be a positive integer; got {k!r}")
+    settings = check_settings(graph, 0.0, None, DEFAULT_SOLVER)
+    result = ask(
+        _k_best, graph, potentials, evidence, settings, np.arange(operator.index(k), dtype=np.int32)
+    )
+    report(result.status, "k_best")
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _ranked(model: Model, k: int) -> tuple[Array, Array]:
+    labels, exists = best_labellings(lax.stop_gradient(model).centred(), k)
+    return labels, jnp.where(exists, jax.vmap(model.score)(labels), -jnp.inf)
+
+
+def _k_best(
+    graph: Graph,
+    potentials: Checked,
+    evidence: HostOrDevice,
+    settings: Settings,
+    ranks: HostOrDevice,
+) -> Labelling:
+    model = settings.pose(graph, potentials, evidence)[1].model
+    labels, scores = to_host(_ranked(model, len(ranks)))
+    return _labelling(graph, labels, scores, settings.status(graph, potentials, evidence))
