@@ -16,14 +16,12 @@ if TYPE_CHECKING:
 
 
 class Problem(NamedTuple):
-    """An algorithm takes it `centred`."""
+    """An algorithm takes it as `Algorithm.prepare` leaves it."""
 
     model: Model
     solver: Solver
     start: tuple[Incoming, ...]  # for each family; empty if the algorithm keeps no messages
-
-    def centred(self) -> "Problem":
-        return self._replace(model=self.model.centred())
+    facts: Any = None  # whatever the algorithm has found out in advance
 
 
 class Solution(NamedTuple):
@@ -68,6 +66,10 @@ class Algorithm:
     def suited_to(self, model: Model) -> "Algorithm":
         """The algorithm to run once the kinds of factor are known."""
         return self
+
+    def prepare(self, problem: Problem) -> Problem:
+        """Centre the model. This stays in NumPy if the problem is, and so compiles nothing."""
+        return problem._replace(model=problem.model.centred())
 
     def solve(self, problem: Problem) -> Solution:
         raise NotImplementedError

@@ -14,13 +14,13 @@ from latentsp.algorithms import bound, penalties, rounding
 from latentsp.algorithms.adjoints import Adjoint, Implicit, Unrolled
 from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
 from latentsp.algorithms.fixed_point import FixedPoint, Task, converge
-from latentsp.algorithms.penalties import Levels
 from latentsp.algorithms.plan import Plan, into_schedule, make_plan, out_of_schedule, restarted
 from latentsp.algorithms.updates import plain_pass
-from latentsp.core.arrays import IN_BOUNDS, take
-from latentsp.core.axes import Incoming, PerLane, PerState, Scalar, Stored
-from latentsp.core.lanes import add_lane, any_in_batch, drop_lane, lane_max, num_lanes, over_lanes
+from latentsp.core.arrays import IN_BOUNDS, at_step, take
+from latentsp.core.axes import Incoming, PerState, Scalar, Stored
+from latentsp.core.lanes import add_lane, any_in_batch, drop_lane, num_lanes, over_lanes
 from latentsp.core.numerics import quick_exp
+from latentsp.core.pieces import in_pieces
 from latentsp.core.pytree import select
 from latentsp.core.semirings import LogDomain, entropy, finite, log_softmax
 from latentsp.graphs.schedule import schedule_of
@@ -52,42 +52,42 @@ def _at_temperature(model: Model, temperature: Scalar | None = None) -> Model:
 
 @over_lanes
 def _minimise(skeleton: Skeleton, problem: Problem) -> Solution:
-    """Converge with the penalties pruned, and again with fewer if the value says one is due."""
-    schedule, lanes = schedule_of(skeleton), num_lanes(problem)
-    skeleton = replace(skeleton, schedule=schedule)
-    model, scores = replace(problem.model, skeleton=skeleton), problem.model.scores
-    zeros = jnp.zeros(lanes, scores.nodes.dtype)
+    """Converge with the penalties pruned, and again without that if the value says one is due."""
+    schedule, scores, lanes = schedule_of(skeleton), problem.model.scores, num_lanes(problem)
+    model = replace(problem.model, skeleton=replace(skeleton, schedule=schedule))
     widest = max([2, *(f.form.arity for f in skeleton.families if f.form.is_wide)])
-    first = penalties.first_levels(skeleton, scores, model.temperature)
+    zeros = jnp.zeros(lanes, scores.nodes.dtype)
 
-    def attempt(carry: tuple[FixedPoint, Levels, PerLane, PerLane]) -> tuple:
-        point, levels, least, _ = carry
-        unavoidable = jnp.where(is_too_low(point, least), least, 0)
-        levels = penalties.levels_above(skeleton, levels, unavoidable)
-        least = penalties.least_pruned(scores, levels) + zeros
-        solved = replace(model, scores=penalties.pruned(scores, levels.cut))
-        plan = make_plan(solved, levels.ordinary)
-        lam = restarted(solved, schedule, jnp.where((unavoidable > 0)[None, None], 0, point.lam))
-        span = penalties.mean_span(scores, levels)
-        size = span * skeleton.num_regions.astype(span.dtype)
-        task = Task(plan, problem.solver, span, size, -least / 2, widest)
-        is_cold = lane_max(abs(finite(lam))) == 0
-        return converge(task, lam, is_cold), levels, least, jnp.array(False)
+    def attempt(carry: tuple[Scalar, FixedPoint]) -> tuple[Scalar, FixedPoint]:
+        number, levels = carry[0], at_step(problem.facts, carry[0])
+        solved = replace(model, scores=penalties.pruned(scores, levels.cut[0]))
+        lam = restarted(solved, schedule, jnp.where(number > 0, 0, carry[1].lam))
+        size = levels.span * skeleton.num_regions.astype(zeros.dtype)
+        task = Task(
+            make_plan(solved, levels.ordinary),
+            problem.solver,
+            levels.span,
+            size,
+            -levels.least / 2,
+            widest,
+        )
+        return number + 1, converge(task, lam)
 
-    def is_too_low(point: FixedPoint, least: PerLane) -> PerLane:
-        return (least < jnp.inf) & (point.value <= -least / 2)
+    def is_due(carry: tuple[Scalar, FixedPoint]) -> Scalar:
+        least = problem.facts.least[0]
+        is_too_low = any_in_batch((least < jnp.inf) & (carry[1].value <= -least / 2))
+        return (carry[0] == 0) | (carry[0] == 1) & is_too_low
 
     lam = into_schedule(
         schedule, problem.start, jnp.zeros((scores.nodes.shape[1], lanes), zeros.dtype)
     )
     beliefs = jnp.zeros((*schedule.members.shape, *lam.shape[1:]), zeros.dtype)
-    start = FixedPoint(lam, beliefs, zeros, zeros, zeros > 0, zeros.astype(jnp.int32))
-    point, levels, least, _ = lax.while_loop(
-        lambda carry: carry[3] | any_in_batch(is_too_low(carry[0], carry[2])),
-        attempt,
-        (start, first._replace(ordinary=first.ordinary + zeros), zeros + jnp.inf, jnp.array(True)),
+    start = FixedPoint(lam, beliefs, zeros, zeros, zeros > 0, zeros.astype(np.int32))
+    attempts, point = lax.while_loop(is_due, attempt, (jnp.int32(0), start))
+    levels = at_step(problem.facts, attempts - 1)
+    state = State(
+        _by_node(schedule, point.log_beliefs), point.temperature, levels.ordinary, levels.least
     )
-    state = State(_by_node(schedule, point.log_beliefs), point.temperature, levels.ordinary, least)
     messages = out_of_schedule(schedule, point.lam)
     return Solution(point.value + scores.constant, point.converged, point.sweeps, messages, state)
 
@@ -113,6 +113,10 @@ class BlockDescent(Algorithm):
     def adjoint(self) -> Adjoint:
         return Implicit()
 
+    def prepare(self, problem: Problem) -> Problem:
+        problem = super().prepare(problem)
+        return problem._replace(facts=penalties.levels_of(problem.model))
+
     def solve(self, problem: Problem) -> Solution:
         model = replace(_at_temperature(problem.model), skeleton=None)  # type: ignore[arg-type]
         return _minimise(problem.model.skeleton, problem._replace(model=model))
@@ -130,6 +134,18 @@ class BlockDescent(Algorithm):
             values = kind._total(LogDomain(model.temperature * counting), entries, lam)
             total += jnp.where(family.is_real, finite(values), 0).sum()
         return total
+
+    def beliefs(self, model: Model, solution: Solution) -> Scores:
+        """The same as the Lagrangian's gradient, in less memory."""
+        model, factors = _at_temperature(model, solution.state.temperature), []
+        parts = zip(
+            model.with_every_row().factors, model.counting.factors, solution.messages, strict=True
+        )
+        for (family, kind, entries), counting, lam in parts:
+            own = in_pieces(kind._beliefs, model.temperature * counting, entries, lam)
+            factors.append(jnp.where(family.is_real[:, None], own, 0))
+        nodes = quick_exp(solution.state.log_beliefs)
+        return Scores(nodes, tuple(factors), jnp.ones_like(model.scores.constant))
 
     def bound(self, model: Model, solution: Solution, beliefs: Scores) -> Scalar:
         state = solution.state
@@ -200,8 +216,8 @@ class FixedSweeps(BlockDescent):
     def solve(self, problem: Problem) -> Solution:
         model, total = _at_temperature(problem.model), problem.solver.unroll
         assert total is not None
-        scores, temperature = add_lane(lax.stop_gradient((model.scores, model.temperature)))
-        ordinary = penalties.first_levels(model.skeleton, scores, temperature).ordinary[0]
+        model = replace(model, scores=penalties.pruned(model.scores, problem.facts.cut[1]))
+        ordinary = problem.facts.ordinary[0]
         plan, lam = _planned(model, lax.stop_gradient(problem.start), ordinary)
 
         @jax.checkpoint

@@ -10,15 +10,19 @@ Each term is raised by its own rounding before it is added, so a huge score cost
 where a labelling takes it. Models here are centred.
 """
 
+import functools
 import math
 
 import jax.numpy as jnp
 from jax import Array
 
-from latentsp.core.arrays import rows_at, take
-from latentsp.core.axes import Incoming, PerNode, PerState, Scalar
+from latentsp.core.arrays import add_at, rows_at, take
+from latentsp.core.axes import Entries, Incoming, PerFactor, PerNode, Scalar
 from latentsp.core.numerics import accurate_sum, epsilon, largest, summed
+from latentsp.core.pieces import in_pieces
 from latentsp.core.semirings import LogDomain, MaxPlus, finite
+from latentsp.factors.base import Factor
+from latentsp.graphs.skeleton import Family
 from latentsp.model.evidence import as_mask
 from latentsp.model.model import Model
 
@@ -49,34 +53,38 @@ def with_a_penalty(model: Model, gap: Scalar) -> Scalar:
     return raised(model.scores.constant, 2 * ROUNDINGS) + raised(model.temperature * entropy - gap)
 
 
-def _node_rests(model: Model, returned: list[Incoming]) -> PerState:
-    """θ_r plus what each factor returns to the node, raised by the rounding of that sum."""
-    roundings = (ROUNDINGS + model.degrees() / 2)[:, None]
-    pairs = zip(model.skeleton.families, returned, strict=True)
-    terms = [raised(x, rows_at(roundings, family.children)) for family, x in pairs]
-    return model.plus_slots(raised(model.nodes, roundings), terms)
+def _roundings_at(model: Model) -> PerNode:
+    """Of each node's sum over its slots, as a column."""
+    return (ROUNDINGS + model.degrees() / 2)[:, None]
 
 
 def smooth_bound(model: Model, messages: tuple[Incoming, ...], ordinary: Scalar) -> Scalar:
     """At least ε ln Σ exp(θ / ε)."""
     is_reweighted, dtype = model.is_reweighted & (model.temperature > 0), model.nodes.dtype
-    terms, returned = [], []
-    for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
-        shares = family.rooted.astype(dtype) / model.skeleton.num_forests.astype(dtype)
-        shares = jnp.where(is_reweighted, shares, 0)
-        rho = jnp.where(is_reweighted & family.is_real, shares.sum(1), 1)[:, None]
+    forests, roundings = model.skeleton.num_forests.astype(dtype), _roundings_at(model)
+
+    def of_factors(
+        kind: Factor, family: Family, entries: Entries, lam: Incoming
+    ) -> tuple[PerFactor, Incoming]:
+        """Each factor's term, and what it returns to its nodes."""
+        shares = jnp.where(is_reweighted, family.rooted.astype(dtype) / forests, 0)
+        rho = jnp.where(is_reweighted & family.is_real, summed(shares)[:, 0], 1)
         # A message as large as a penalty would cancel against it below, and leave only rounding.
         lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary), lam)
-        ring, high = LogDomain(model.temperature * rho[:, 0]), raised(lam, 2 * ROUNDINGS)
+        ring, high = LogDomain(model.temperature * rho), raised(lam, 2 * ROUNDINGS)
         marginal = kind._messages(ring, entries, high) + high
         total = ring.total(marginal[:, 0], 1)
-        terms.append(jnp.where(family.is_real, total, 0))
         log_belief = raised(finite(marginal)) + raised(-finite(total))[:, None, None]
-        moved = (shares / rho)[..., None] * log_belief - finite(lam)
-        returned.append(jnp.where(marginal > -jnp.inf, moved, marginal))
-    as_root = model.skeleton.as_root.astype(dtype) / model.skeleton.num_forests.astype(dtype)
-    ring = LogDomain(model.temperature * jnp.where(is_reweighted, as_root, 1))
-    terms.append(ring.total(_node_rests(model, returned), 1))
+        moved = (shares / rho[:, None])[..., None] * log_belief - finite(lam)
+        moved = raised(moved, rows_at(roundings, family.children))
+        return jnp.where(family.is_real, total, 0), jnp.where(marginal > -jnp.inf, moved, marginal)
+
+    rests, terms = raised(model.nodes, roundings), []
+    for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
+        own, returned = in_pieces(functools.partial(of_factors, kind), family, entries, lam)
+        rests, terms = add_at(rests, family.children, returned), [*terms, own]
+    as_root = jnp.where(is_reweighted, model.skeleton.as_root.astype(dtype) / forests, 1)
+    terms.append(LogDomain(model.temperature * as_root).total(rests, 1))
     return raised(raised_total(model, terms) + entropy_rounding(model), 1)
 
 
@@ -88,11 +96,18 @@ def certificate(
     """
     states, (own_nodes, own_factors) = model.node_states(labels), model.terms(labels)
     is_chosen, returned, chosen = as_mask(states, model.nodes.shape[1]), [], []
+    roundings = _roundings_at(model)
     bests, rivals, owns, sizes = [], [], [], []
     for (family, kind, entries), lam, own in zip(model.factors, messages, own_factors, strict=True):
         high, at_label = raised(lam, 2 * ROUNDINGS), take(is_chosen, family.children, True)
         marginal = kind._messages(MaxPlus(), entries, high) + high
-        returned.append(jnp.where(marginal > -jnp.inf, -finite(lam), marginal))
+        returned.append(
+            jnp.where(
+                marginal > -jnp.inf,
+                raised(-finite(lam), rows_at(roundings, family.children)),
+                marginal,
+            )
+        )
         chosen.append(
             summed(jnp.where(at_label & (family.children >= 0)[..., None], lam, 0), 2)[..., 0]
         )
@@ -101,12 +116,12 @@ def certificate(
         rivals.append(jnp.where(family.is_real, rival, -jnp.inf))
         owns.append(own + chosen[-1].sum(1))
         sizes.append(ROUNDINGS * (abs(own) + abs(chosen[-1]).sum(1)))
-    rests = _node_rests(model, returned)
+    rests = model.plus_slots(raised(model.nodes, roundings), returned)
     bests.append(largest(rests)[:, 0])
     rivals.append(largest(jnp.where(is_chosen, -jnp.inf, rests))[:, 0])
     owns.append(model.plus_slots(own_nodes, [-x for x in chosen]))
     sizes.append(
-        (ROUNDINGS + model.degrees() / 2) * model.plus_slots(abs(own_nodes), list(map(abs, chosen)))
+        roundings[:, 0] * model.plus_slots(abs(own_nodes), list(map(abs, chosen)))
     )
 
     rounding = epsilon(rests) * jnp.concatenate(sizes)

@@ -67,7 +67,7 @@ def forward(ring: Semiring, links: Links, leak: float = 0) -> tuple[PerState, Ar
 def _with_probabilities(links: Links, temperature: Scalar) -> tuple[Array, Scalar]:
     """The terms of the value, and whether underflow may have spoilt them."""
     limits, is_warm = range_of(links.unary), temperature > NEARLY_ZERO
-    sharpness = 1 / jnp.where(is_warm, temperature, 1)
+    sharpness = 1 / jnp.where(is_warm, temperature, 1)  # some examples of a batch may be at 0
     unary, tables = (
         quick_exp(jnp.where(x > -jnp.inf, finite(x) * sharpness, x)) for x in links[:2]
     )
@@ -83,7 +83,7 @@ def _with_probabilities(links: Links, temperature: Scalar) -> tuple[Array, Scala
     is_steep = lax.stop_gradient(links.tables.min() * sharpness) < limits.trusted / 2
     probed = lax.stop_gradient((weights, totals))
     is_spoilt = lax.cond(
-        any_in_batch(is_steep & is_warm), differs_with_a_leak, lambda *_: jnp.array(False), *probed
+        any_in_batch(is_steep), differs_with_a_leak, lambda *_: jnp.array(False), *probed
     )
     is_spoilt |= ~is_warm | (totals.min() <= limits.least_total)
     return temperature * jnp.log(totals), is_spoilt
@@ -97,10 +97,14 @@ def _with_logs(links: Links, temperature: Scalar) -> Recursion:
 
 def _recursion(model: Model) -> Recursion:
     """By probabilities, which round in proportion to nothing but their totals; or else by logs."""
-    links = Links.of(model)
-    terms, is_spoilt = _with_probabilities(links, model.temperature)
+    links, t = Links.of(model), model.temperature
+    zeros = Recursion(jnp.zeros_like(links.unary), jnp.zeros_like(links.unary[:, 0]))
+    # The `cond` also stops XLA from fusing the gradient into the model's transposes, which is slow.
+    skipped = zeros.terms, jnp.array(True)
+    terms, is_spoilt = lax.cond(
+        any_in_batch(t > 0), _with_probabilities, lambda *_: skipped, links, t
+    )
     needs_logs = any_in_batch(is_spoilt)
-    zeros = Recursion(jnp.zeros_like(links.unary), jnp.zeros_like(terms))
     careful = lax.cond(needs_logs, _with_logs, lambda *_: zeros, links, model.temperature)
     return careful._replace(terms=jnp.where(needs_logs, careful.terms, terms))
 

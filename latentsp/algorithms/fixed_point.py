@@ -15,9 +15,10 @@ from latentsp.algorithms.plan import Plan
 from latentsp.algorithms.solver import Solver
 from latentsp.algorithms.updates import Arithmetic, Pass, Reading, blank_reading, sweep_and_read
 from latentsp.core.axes import PerLane, Scalar, Stored
-from latentsp.core.lanes import any_in_batch
+from latentsp.core.lanes import any_in_batch, lane_max
 from latentsp.core.numerics import epsilon
 from latentsp.core.pytree import select
+from latentsp.core.semirings import finite
 
 # Sweeps in a block. Reading costs about two, so blocks lengthen after the first few, and more when
 # no tolerance can stop the run early. They are odd, so that an oscillation of period two shows.
@@ -167,9 +168,10 @@ def unstarted(plan: Plan, lam: Stored) -> FixedPoint:
     )
 
 
-def converge(task: Task, lam: Stored, is_cold: PerLane) -> FixedPoint:
+def converge(task: Task, lam: Stored) -> FixedPoint:
     """Minimise over λ. Annealing would spoil a warm start, so one is annealed only towards 0."""
     point, no = unstarted(task.plan, lam), jnp.array(False)
+    is_cold = lane_max(abs(finite(lam))) == 0
     annealing = Annealing(point.temperature, is_cold | (point.temperature == 0))
     last, damping = _Last(*[point.value] * 3), Damping(jnp.ones_like(point.value))
     start = _State(jnp.int32(0), no, no, point, last, Momentum.at_rest(lam), damping, annealing)

@@ -2,7 +2,7 @@
 
 A *gap* is how far a score lies below the best of its node or factor. The loop *prunes* a gap that
 all the ordinary scores together could not make up: it solves with -inf in its place. If the value
-then shows that a penalty may have to be paid, it prunes less and solves again. Arrays have lanes.
+then shows that a penalty may have to be paid, it solves again and prunes only what could overflow.
 """
 
 import functools
@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import lax
 
-from latentsp.core.axes import PerLane, Scalar
-from latentsp.core.lanes import lane_max, lane_sum
-from latentsp.core.numerics import largest
-from latentsp.core.semirings import finite
-from latentsp.graphs.skeleton import Skeleton
-from latentsp.model.model import Scores
+from latentsp.core.arrays import namespace
+from latentsp.core.axes import HostOrDevice, Scalar
+from latentsp.core.lanes import max_in_batch
+from latentsp.core.semirings import finite, range_of
+from latentsp.model.model import Model, Scores
 
 ORDINARY = 100  # a gap of up to this many typical ones is no penalty
 REACH = 8  # the typical gaps that each node and each factor is taken to be able to make up
@@ -26,55 +26,63 @@ SAMPLED = 2**13  # entries of each array, which is enough to judge by
 
 
 class Levels(NamedTuple):
-    ordinary: PerLane  # the largest gap that is no penalty
-    cut: Scalar  # gaps beyond this are pruned, in every lane so that lanes can share tables
+    """Those of one attempt; or, with a first axis of 2, of both."""
+
+    ordinary: HostOrDevice  # the largest gap that is no penalty
+    span: HostOrDevice  # the mean of the factors' largest ordinary gaps
+    cut: HostOrDevice  # gaps beyond this are pruned
+    least: HostOrDevice  # the smallest of those; inf if there is none
 
 
-def _sample(rows: Array) -> Array:
+def _sample(rows: HostOrDevice) -> HostOrDevice:
     """The gaps of about `SAMPLED` entries, with 0 for -inf."""
-    return -finite(rows[:: len(rows) * rows.shape[1] // SAMPLED | 1])
+    return -finite(rows[:: rows.size // SAMPLED | 1])
 
 
-def _means(parts: list[Array], weights: list[Array]) -> PerLane:
-    """Σ part × weight / Σ weight over everything but the lanes; or 1 if there is no weight."""
-    total = sum(lane_sum(x * weight) for x, weight in zip(parts, weights, strict=True))
-    count = sum(map(lane_sum, weights))
-    return jnp.where(count > 0, total / count, 1)
+def _mean(values: list[HostOrDevice], weights: list[HostOrDevice], like: Scalar) -> HostOrDevice:
+    """Weighted, and 1 if there is no weight."""
+    total = sum(((x * w).sum() for x, w in zip(values, weights, strict=True)), 0 * like)
+    count = sum((w.sum() for w in weights), 0 * like)
+    return namespace(count).where(count > 0, total / count, 1)
 
 
-def _cut(skeleton: Skeleton, typical: PerLane) -> Scalar:
-    return typical.max() * (ORDINARY + REACH * skeleton.num_regions.astype(typical.dtype))
-
-
-def first_levels(skeleton: Skeleton, scores: Scores, temperature: PerLane) -> Levels:
-    """The typical gap is a mean, of at least 1, in which penalties have next to no weight."""
-    gaps = [1 + _sample(rows) for rows in (scores.nodes, *scores.entries)]
-    weights = [jnp.where(gap > 1, 1 / gap, 0) for gap in gaps]
-    typical = _means(list(map(jnp.sqrt, gaps)), weights) ** 2
-    typical += temperature * math.log(1 + scores.nodes.shape[1])
-    return Levels(ORDINARY * typical, _cut(skeleton, typical))
-
-
-def least_pruned(scores: Scores, levels: Levels) -> PerLane:
-    """The smallest gap that is pruned; inf if there is none."""
+def levels_of(model: Model) -> Levels:
+    """For both attempts at a centred model. A batch has one cut, so that it can share tables."""
+    xp = namespace(model)
+    scores, t = (
+        (model.scores, model.temperature)
+        if xp is np
+        else lax.stop_gradient((model.scores, model.temperature))
+    )
     rows = scores.nodes, *scores.entries
-    inverses = (lane_max(jnp.where(x < -levels.cut, -levels.cut / x, 0)) for x in rows)
-    return levels.cut / functools.reduce(jnp.maximum, inverses)
+    gaps = list(map(_sample, rows))
+    # The typical gap is a mean, of at least 1, in which penalties have next to no weight.
+    typical = (
+        _mean([xp.sqrt(1 + x) for x in gaps], [xp.where(x > 0, 1 / (1 + x), 0) for x in gaps], t)
+        ** 2
+    )
+    typical += t * math.log(1 + scores.nodes.shape[1])
+    regions = model.skeleton.num_regions.astype(t.dtype)
+    typical, cut = (max_in_batch(typical * x) for x in (1, ORDINARY + REACH * regions))
+    least = -functools.reduce(
+        xp.maximum, (xp.where(x < -cut, x, -np.inf).max(initial=-np.inf) for x in rows)
+    )
 
+    def span(ordinary: HostOrDevice) -> HostOrDevice:
+        spans = [xp.where(x > ordinary, 0, x).max(1) for x in gaps[1:]]
+        return _mean(spans, list(map(xp.sign, spans)), t)
 
-def levels_above(skeleton: Skeleton, levels: Levels, unavoidable: PerLane) -> Levels:
-    """Levels at which these gaps, one for each lane or else 0, are ordinary."""
-    ordinary = jnp.maximum(levels.ordinary, ORDINARY * unavoidable)
-    return Levels(ordinary, jnp.maximum(levels.cut, _cut(skeleton, unavoidable)))
+    ordinary = ORDINARY * typical, ORDINARY * max_in_batch(xp.where(least < np.inf, least, typical))
+    never, farthest = (xp.full_like(cut, x) for x in (np.inf, -range_of(cut).lowest))
+    both = (
+        ordinary,
+        tuple(map(span, ordinary)),
+        (xp.minimum(cut, farthest), farthest),
+        (least, never),
+    )
+    return Levels(*map(xp.stack, both))
 
 
 def pruned(scores: Scores, cut: Scalar) -> Scores:
     nodes, *entries = (jnp.where(x < -cut, -jnp.inf, x) for x in (scores.nodes, *scores.entries))
     return replace(scores, nodes=nodes, entries=tuple(entries))
-
-
-def mean_span(scores: Scores, levels: Levels) -> PerLane:
-    """The mean over the factors of their largest ordinary gap, where they have one; or else 1."""
-    gaps = map(_sample, scores.entries)
-    spans = [largest(jnp.where(gap > levels.ordinary.max(), 0, gap)) for gap in gaps]
-    return _means(spans, list(map(jnp.sign, spans))) if spans else jnp.ones_like(levels.ordinary)

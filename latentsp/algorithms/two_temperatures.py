@@ -120,9 +120,9 @@ def sharpen(
         if can_leap is not False:
             own, leap = (replace(m, skeleton=None) for m in (current, outputs_alone(last.beliefs)))  # type: ignore[arg-type]
             current = replace(select(leaps, leap, own), skeleton=fixed.skeleton)
-        current = current.centred()
-        solution = algorithm.solve(Problem(current, problem.solver, last.messages))
-        beliefs = algorithm.beliefs(current, solution)
+        posed = algorithm.prepare(Problem(current, problem.solver, last.messages))
+        solution = algorithm.solve(posed)
+        beliefs = algorithm.beliefs(posed.model, solution)
         change = abs(beliefs.nodes - last.beliefs.nodes).max(initial=0)
         is_settled = leaps | (change <= problem.solver.tolerance)
         return _Round(last.number + 1, beliefs, solution.messages, is_settled)
@@ -130,7 +130,9 @@ def sharpen(
     nothing = jax.tree.map(jnp.zeros_like, fixed.scores)
     start = _Round(jnp.int32(0), nothing, lax.stop_gradient(problem.start), jnp.array(False))
     last = lax.while_loop(lambda r: ~r.is_settled & (r.number < MAX_ROUNDS), one_round, start)
-    final = Problem(with_bonus(model, last.beliefs).centred(), problem.solver, last.messages)
+    final = algorithm.prepare(
+        Problem(with_bonus(model, last.beliefs), problem.solver, last.messages)
+    )
     solution = algorithm.evaluate(final)
     # The bonus is held fixed, which is right for the first derivative only. Multiplying by
     # 1 + zero makes the first derivative depend on `zero`, so that asking for a second one raises.

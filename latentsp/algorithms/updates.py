@@ -129,19 +129,16 @@ def new_lambda(plan: Plan, step: Scalar, mus: OfSlots) -> OfSlots:
     return jnp.where(total > -jnp.inf, share[:, None] * finite(total) - mus, -jnp.inf)
 
 
-def node_beliefs(
-    plan: Plan, step: Scalar, mus: OfSlots, lam: OfSlots, t: PerLane
-) -> tuple[OfMembers, OfMembers]:
-    """log b_r, and the scores θ_r − Σ λ that are left at the node.
+def node_beliefs(plan: Plan, step: Scalar, mus: OfSlots, lam: OfSlots, t: PerLane) -> OfMembers:
+    """log b_r, where b_r ∝ exp((θ_r + Σ μ) / ε (c_r + Σ c_p)).
 
-    b_r ∝ exp((θ_r + Σ μ) / ε (c_r + Σ c_p)), or where the dual is convex exp((θ_r − Σ λ) / ε c_r).
+    Where the dual is convex it is ∝ exp((θ_r − Σ λ) / ε c_r), which is the same at a fixed point,
+    and is the dual's gradient before one.
     """
-    total = _scores_plus(plan, step, mus)
-    rest = _scores_plus(plan, step, jnp.where(lam > -jnp.inf, -lam, lam))
-    rest = jnp.where(total > -jnp.inf, rest, total)
-    own, summed_up = at_step((plan.own, plan.total), step)
-    scores, counting = select(plan.is_convex, (rest, own), (total, summed_up))
-    return log_softmax(scores, t[None] * counting), rest
+    returned = jnp.where(jnp.minimum(lam, mus) > -jnp.inf, -finite(lam), -jnp.inf)
+    own, total = at_step((plan.own, plan.total), step)
+    values, counting = select(plan.is_convex, (returned, own), (mus, total))
+    return log_softmax(_scores_plus(plan, step, values), t[None] * counting)
 
 
 def _read(plan: Plan, step: Scalar, mus: OfSlots, lam: OfSlots, t: PerLane) -> Reading:
@@ -149,23 +146,20 @@ def _read(plan: Plan, step: Scalar, mus: OfSlots, lam: OfSlots, t: PerLane) -> R
     members, owners, is_first = at_step(
         (schedule.members, schedule.owners, schedule.is_first), step
     )
-    own, counting = at_step((plan.own, plan.slot), step)
-    log_beliefs, rest = node_beliefs(plan, step, mus, lam, t)
+    scores, own, counting = at_step((plan.scores, plan.own, plan.slot), step)
+    log_beliefs = node_beliefs(plan, step, mus, lam, t)
     beliefs = quick_exp(log_beliefs)
-    terms = beliefs * (finite(rest) - (t[None] * own)[:, None] * finite(log_beliefs))
+    terms = beliefs * (finite(scores) - (t[None] * own)[:, None] * finite(log_beliefs))
     nodes = jnp.where(summed(beliefs) > 0, summed(terms), -jnp.inf)[:, 0]
 
     t, is_real = t[None] * counting, (owners < len(members) - 1)[:, None]
-    marginals, factors = softmax(lam + mus, t)
-    gaps = largest(abs(marginals - beliefs.at[owners].get(**IN_BOUNDS)))[:, 0]
-    values = jnp.where(members[:, None] >= 0, nodes, 0), jnp.where(is_first[:, None], factors, 0)
+    (marginals, totals), beliefs = softmax(lam + mus, t), beliefs.at[owners].get(**IN_BOUNDS)
+    slots = jnp.where(is_first[:, None], totals[:, 0], 0) - summed(beliefs * finite(lam))[:, 0]
+    values = jnp.where(members[:, None] >= 0, nodes, 0), jnp.where(is_real, slots, 0)
+    gaps = jnp.where(is_real, largest(abs(marginals - beliefs))[:, 0], 0)
     is_at_risk = is_real if plan.can_underflow.all() else is_real & plan.can_underflow[:, None]
-    depths = jnp.where(is_at_risk, -finite(factors) / t, 0)
-    figures = (
-        lane_sum(jnp.concatenate(values)),
-        lane_max(jnp.where(is_real, gaps, 0)),
-        lane_max(depths),
-    )
+    depths = jnp.where(is_at_risk, -finite(totals[:, 0]) / t, 0)
+    figures = lane_sum(jnp.concatenate(values)), lane_max(gaps), lane_max(depths)
     return Reading(log_beliefs[None], jnp.stack(figures)[None])
 
 

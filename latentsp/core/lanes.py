@@ -14,18 +14,27 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from latentsp.core.axes import PerLane
+from latentsp.core.axes import HostOrDevice, PerLane
 
 
 @custom_vmap
+def _largest_in_batch(x: Array) -> Array:
+    return jnp.max(x)
+
+
+@_largest_in_batch.def_vmap
+def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
+    return _largest_in_batch(x), False
+
+
+def max_in_batch(x: HostOrDevice) -> HostOrDevice:
+    """The maximum, over enclosing `vmap`s too, so that it is the same for the whole batch."""
+    return _largest_in_batch(x) if isinstance(x, Array) else x.max()
+
+
 def any_in_batch(flags: Array) -> Array:
-    """`any`, over enclosing `vmap`s too. A `cond` on a batched test would run both branches."""
-    return jnp.any(flags)
-
-
-@any_in_batch.def_vmap
-def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_in_batch(flags), False
+    """`any`, likewise. A `cond` on a batched test would run both branches."""
+    return _largest_in_batch(flags)
 
 
 def num_lanes(tree: Any) -> int:

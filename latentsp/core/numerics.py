@@ -8,6 +8,7 @@ own. All of these are accurate to rounding, and are jitted so that each is trace
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from latentsp.core.axes import HostOrDevice, Scalar
 
 MAX_UNROLLED = 4  # the longest axis that is reduced slice by slice
+_F = np.float32
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # ln(1 + f) / f for √½ ≤ 1 + f < √2, highest power first
@@ -25,7 +27,7 @@ _LOG_SERIES = (
     Chebyshev.interpolate(lambda f: np.log1p(f) / f, 8, [0.5**0.5 - 1, 2**0.5 - 1])
     .convert(kind=Polynomial)
     .coef[::-1]
-    .tolist()
+    .astype(np.float32)
 )
 
 
@@ -82,12 +84,34 @@ def accurate_sum(x: HostOrDevice) -> Scalar:
     return _sum_in_two_parts(x) if isinstance(x, Array) else x.sum(dtype=float).astype(x.dtype)
 
 
+# The next two call `lax` itself, which traces several times faster than operators do.
 def _log_by_series(x: Array, halvings: int) -> Array:
-    root_half = 0x3F3504F3  # write x = (1 + f) · 2^e with √½ ≤ 1 + f < √2
-    bits = lax.bitcast_convert_type(x, jnp.int32) - root_half
-    f = lax.bitcast_convert_type((bits & 0x7FFFFF) + root_half, jnp.float32) - 1
-    series = functools.reduce(lambda total, c: total * f + c, _LOG_SERIES)
-    return ((bits >> 23) - halvings).astype(jnp.float32) * math.log(2) + f * series
+    root_half = np.int32(0x3F3504F3)  # write x = (1 + f) · 2^e with √½ ≤ 1 + f < √2
+    bits = lax.sub(lax.bitcast_convert_type(x, np.int32), root_half)
+    mantissa = lax.add(lax.bitwise_and(bits, np.int32(0x7FFFFF)), root_half)
+    f = lax.sub(lax.bitcast_convert_type(mantissa, np.float32), _F(1))
+    series: Any = _LOG_SERIES[0]
+    for coefficient in _LOG_SERIES[1:]:
+        series = lax.add(lax.mul(series, f), coefficient)
+    e = lax.sub(lax.shift_right_arithmetic(bits, np.int32(23)), np.int32(halvings))
+    return lax.add(lax.mul(e.astype(np.float32), _F(math.log(2))), lax.mul(f, series))
+
+
+def _exp_by_ratio(x: Array, doublings: int, floor: float | None) -> Array:
+    is_zero = lax.lt(x, _F(-86)) if floor is None else lax.eq(x, _F(-np.inf))
+    x = lax.max(x, _F(floor or -86))
+    # Adding 1.5 · 2²³ rounds to an integer n, and leaves n in the low bits: exp x = 2ⁿ exp r.
+    rounded = lax.add(lax.mul(x, _F(1 / math.log(2))), _F(1.5 * 2**23))
+    n = lax.sub(lax.bitcast_convert_type(rounded, np.int32), np.int32(0x4B400000))
+    whole = lax.convert_element_type(n, np.float32)
+    r = lax.sub(lax.sub(x, lax.mul(whole, _F(_LN2_HIGH))), lax.mul(whole, _F(_LN2_LOW)))
+    bits = lax.shift_left(lax.add(n, np.int32(127 + doublings)), np.int32(23))
+    power = lax.select(is_zero, lax.full_like(x, 0), lax.bitcast_convert_type(bits, np.float32))
+    # A Padé approximant. Ending on a division also stops XLA from recomputing it for each reader.
+    square = lax.mul(r, r)
+    even = lax.add(lax.mul(square, _F(1 / 10)), _F(1))
+    odd = lax.mul(r, lax.add(lax.mul(square, _F(1 / 120)), _F(1 / 2)))
+    return lax.div(lax.mul(power, lax.add(even, odd)), lax.sub(even, odd))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -100,21 +124,6 @@ def positive_log(x: Array, halvings: int = 0) -> Array:
     if x.dtype != jnp.float32:
         return plain(x)
     return lax.platform_dependent(x, cpu=lambda x: _log_by_series(x, halvings), default=plain)
-
-
-def _exp_by_ratio(x: Array, doublings: int, floor: float | None) -> Array:
-    # Adding 1.5 · 2²³ rounds to an integer n, and leaves n in the low bits: exp x = 2ⁿ exp r.
-    safe, is_zero = (
-        (jnp.maximum(x, -86), x < -86) if floor is None else (jnp.maximum(x, floor), x == -jnp.inf)
-    )
-    n = lax.bitcast_convert_type(safe * (1 / math.log(2)) + 1.5 * 2**23, jnp.int32) - 0x4B400000
-    r = safe - n.astype(jnp.float32) * _LN2_HIGH - n.astype(jnp.float32) * _LN2_LOW
-    power = jnp.where(
-        is_zero, 0, lax.bitcast_convert_type((n + 127 + doublings) << 23, jnp.float32)
-    )
-    # A Padé approximant. Ending on a division also stops XLA from recomputing it for each reader.
-    even, odd = 1 + r * r * (1 / 10), r * (1 / 2 + r * r * (1 / 120))
-    return power * (even + odd) / (even - odd)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from latentsp.core.arrays import namespace, per_row
 from latentsp.core.numerics import epsilon, largest, quick_exp, summed
@@ -69,25 +70,45 @@ def _score_of(mass: Array, top: Array, t: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)  # traced once for each shape
-def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
-    """t · logsumexp(x / t) for t ≥ 0, keeping the axis, with finite gradients throughout."""
+def softmax(x: Array, temperature: Array, axis: int = 1) -> tuple[Array, Array]:
+    """Probabilities ∝ exp(x / t), or 0 if all is forbidden; and `soft_maximum`."""
+    top, t = peak(x, axis), _usable(temperature, x)
+    weights = _weights(x, top, t)
+    mass = summed(weights, axis)
+    return weights * (1 / jnp.where(mass > 0, mass, 1)), _score_of(mass, top, t)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _soft_maximum(x: Array, temperature: Array, axis: int) -> Array:
     top, t = peak(x, axis), _usable(temperature, x)
     return _score_of(summed(_weights(x, top, t), axis), top, t)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
+    """t · logsumexp(x / t) for t ≥ 0, keeping the axis, with finite gradients throughout."""
+    return _soft_maximum(x, temperature, axis)
+
+
+@functools.partial(soft_maximum.defjvp, symbolic_zeros=True)
+def _soft_maximum_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The derivative is the probabilities in x, and their entropy in t."""
+    (x, t), (dx, dt), slope = primals, tangents, None
+    p, value = softmax(x, t, axis)
+    if not isinstance(dx, SymbolicZero):
+        slope = (p * dx).sum(axis, keepdims=True)
+    if not isinstance(dt, SymbolicZero):
+        spread = -summed(p * jnp.log(jnp.where(p > 0, p, 1)), axis)
+        warming = spread * per_row(jnp.where(t > 0, dt, 0), x)
+        slope = warming if slope is None else slope + warming
+    assert slope is not None
+    return value, slope
 
 
 def through_weights(linear: Callable[[Array], Array], x: Array, temperature: Array) -> Array:
     """t · log linear(exp(x / t)), with one shift for all states, so small results underflow."""
     top, t = peak(x), _usable(temperature, x)
     return _score_of(linear(_weights(x, top, t)), top, t)
-
-
-@jax.jit
-def softmax(x: Array, temperature: Array) -> tuple[Array, Array]:
-    """Probabilities ∝ exp(x / t) over axis 1, or 0 if all is forbidden; and the soft maximum."""
-    top, t = peak(x), _usable(temperature, x)
-    weights = _weights(x, top, t)
-    mass = summed(weights)
-    return weights * (1 / jnp.where(mass > 0, mass, 1)), _score_of(mass, top, t)[:, 0]
 
 
 @jax.jit

@@ -56,7 +56,7 @@ def _across(ring: Semiring, entries: Array, x: Array) -> Array:
     if states > MAX_MULTIPLIED and not isinstance(ring, MaxPlus):
         far = _far_by_scans(ring, cutoff, x)
     elif isinstance(ring, LogDomain | MaxPlus):
-        repels = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]))
+        repels = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]).any())
         ways = (functools.partial(way, ring, cutoff) for way in (_far_by_scans, _far_quickly))
         far = lax.cond(repels, *map(jax.checkpoint, ways), x)
     else:

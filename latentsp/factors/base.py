@@ -15,7 +15,7 @@ from jax import Array
 
 from latentsp.core.arrays import resize
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, PerFactor
-from latentsp.core.semirings import Semiring
+from latentsp.core.semirings import LogDomain, Semiring, finite
 from latentsp.factors.constraints import AllowedTuples, Constraint
 from latentsp.factors.kernels import FactorByFactor, Kernel, SlotBySlot
 from latentsp.graphs.skeleton import Form
@@ -68,6 +68,11 @@ class Factor:
         """The total over all joint states. Its gradient is the factor's belief."""
         mu = self._messages(ring, entries, incoming)
         return ring.total(ring.times(mu[:, 0], incoming[:, 0]), 1)
+
+    def _beliefs(self, temperature: PerFactor, entries: Entries, incoming: Incoming) -> Entries:
+        """b_p ∝ exp((θ_p + Σ λ) / ε c_p), as the probability of each entry."""
+        ring = LogDomain(temperature)
+        return jax.grad(lambda x: finite(self._total(ring, x, incoming)).sum())(entries)
 
     def _node_states(self, states: Array) -> Array:
         """The state at every position, given the (factors, arity) states of the variables."""

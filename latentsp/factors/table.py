@@ -11,7 +11,7 @@ from jax import Array, lax
 from latentsp.core.arrays import at_slots, at_step, namespace, resize
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, OfSlots, PerFactor, Scalar
 from latentsp.core.pytree import pytree, static
-from latentsp.core.semirings import LogDomain, Semiring
+from latentsp.core.semirings import LogDomain, Semiring, softmax
 from latentsp.factors.base import Factor, resize_states
 from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Child, Form, Port
@@ -157,7 +157,8 @@ class Table(Factor):
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
         return jnp.hstack([self._toward(p, ring, entries, incoming) for p in self.form.ports])
 
-    def _total(self, ring: Semiring, entries: Entries, incoming: Incoming) -> PerFactor:
+    def _joint(self, entries: Entries, incoming: Incoming) -> Entries:
+        """θ_p + Σ λ."""
         shape = self.form.shape
         joint = entries.reshape(len(entries), *shape)
         for position, child in enumerate(self.form.children):
@@ -166,4 +167,10 @@ class Table(Factor):
             own = resize(own.reshape(len(own), *child.shape), (len(own), *sizes))
             own = own.transpose(0, *(1 + np.argsort(child.axes)).tolist())
             joint = joint + jnp.expand_dims(own, [1 + axis for axis in self.form.others(position)])
-        return ring.total(joint.reshape(len(joint), math.prod(shape)), 1)
+        return joint.reshape(len(joint), math.prod(shape))
+
+    def _total(self, ring: Semiring, entries: Entries, incoming: Incoming) -> PerFactor:
+        return ring.total(self._joint(entries, incoming), 1)
+
+    def _beliefs(self, temperature: PerFactor, entries: Entries, incoming: Incoming) -> Entries:
+        return softmax(self._joint(entries, incoming), temperature)[0]

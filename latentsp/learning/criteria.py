@@ -106,17 +106,25 @@ class Program1(Criterion):
             settings = replace(self.free, temperature=hot), replace(self.clamped, temperature=hot)
             free_scores = with_narrow_tables(graph, free_scores)
         algorithm, free = settings[0].pose(graph, free_scores, None, messages[0])
-        other, clamped = settings[1].pose(graph, clamped_scores, labels, messages[1])
+        other, clamped = settings[1].pose(
+            graph, clamped_scores, None if is_complete else labels, messages[1]
+        )
 
         shares_factors = algorithm == other and {*extras[0], *extras[1]} <= {UNARY}
         if hot is None and not is_complete and shares_factors:
-            d, b = algorithm.adjoint.solve(algorithm, [clamped.centred(), free.centred()])
+            d, b = algorithm.adjoint.solve(
+                algorithm, [algorithm.prepare(p) for p in (clamped, free)]
+            )
             return b, d
-        d = _at_the_labels(clamped, labels) if is_complete else other.evaluate(clamped.centred())
+        d = (
+            _at_the_labels(clamped, labels)
+            if is_complete
+            else other.evaluate(other.prepare(clamped))
+        )
         if hot is None:
-            return algorithm.evaluate(free.centred()), d
+            return algorithm.evaluate(algorithm.prepare(free)), d
         hidden = hidden_nodes(graph, unlabelled(graph, labels) & (graph.num_states > 1))
-        return sharpen(algorithm, free.centred(), self.free.temperature, hidden)[0], d
+        return sharpen(algorithm, algorithm.prepare(free), self.free.temperature, hidden)[0], d
 
     def _status(self, example: Example) -> Scalar:
         graph, potentials, labels, extras, _ = example
@@ -156,7 +164,7 @@ class Marginal(Criterion):
     def term(self, example: Example, is_complete: bool = False) -> Term:
         graph, potentials, labels, *_ = example
         algorithm, problem = self.settings.pose(graph, potentials, None)
-        problem = problem.centred()
+        problem = algorithm.prepare(problem)
         solution = algorithm.adjoint.follow(algorithm, problem, algorithm.evaluate(problem))
         log_beliefs = resize(algorithm.log_beliefs(problem.model, solution), graph.shapes[UNARY])
         allowed = jnp.where(allowed_states(graph, labels), log_beliefs, -jnp.inf)

@@ -163,7 +163,7 @@ def _predict_bucket(
                 best = decoding(graph, potentials, allowed, settings, hidden)
                 return best.labels, best.status
             algorithm, problem = settings.pose(graph, potentials, allowed)
-            solution = algorithm.solve(problem := problem.centred())
+            solution = algorithm.solve(problem := algorithm.prepare(problem))
             beliefs = resize(algorithm.beliefs(problem.model, solution).nodes, graph.shapes[UNARY])
             status = worst(settings.status(graph, potentials, None), settings.outcome(solution))
             return beliefs if task == "marginals" else best_state(beliefs), status

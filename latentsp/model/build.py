@@ -72,15 +72,15 @@ def merge_potentials(graph: Graph, potentials: Checked, evidence: HostOrDevice |
     for name in graph.groups if graph.is_region_graph else {m.source for m in graph.merges}:
         merged[name] = as_table(graph.shapes[name], merged[name])
     xp, given = namespace(merged, graph, evidence), dict(merged)
-    unary = xp.where(real_states(graph, UNARY), merged[UNARY]._parameters, 0)
-    merged[UNARY] = merged[UNARY]._with_parameters(unary)
     for merge in graph.merges:
         tables = take(all_tables(graph, merge.source, given[merge.source]), merge.source_rows)
         tables = tables.transpose(0, *(1 + axis for axis in merge.axes))
         total = all_tables(graph, merge.target, merged[merge.target])
         total = add_at(total, merge.target_rows, resize(tables, (len(tables), *total.shape[1:])))
         merged[merge.target] = Table.of_shape(total, total.shape[1:])
-    unary = xp.where(allowed_states(graph, evidence), merged[UNARY]._parameters, -np.inf)
+    unary, allowed = merged[UNARY]._parameters, allowed_states(graph, evidence)
+    otherwise = xp.where(allowed, 0, -np.inf).astype(unary.dtype)
+    unary = xp.where(allowed & (graph.num_states > 0)[:, None], unary, otherwise)
     constant = np.zeros((), unary.dtype)
     for name in (name for name, group in graph.groups.items() if group.arity == 0):
         constant = (
@@ -92,6 +92,8 @@ def merge_potentials(graph: Graph, potentials: Checked, evidence: HostOrDevice |
 
 def _node_scores(graph: Graph, merged: Checked) -> HostOrDevice:
     layers = {UNARY: merged[UNARY]._parameters}
+    if graph.skeleton.num_nodes == graph.num_variables:
+        return layers[UNARY]
     takes_part = {UNARY: np.ones(graph.num_variables, bool)}
     for name in graph.layers[1:]:
         tables = all_tables(graph, name, merged[name])

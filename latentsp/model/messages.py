@@ -1,5 +1,6 @@
 """Messages as users hold and save them: by group and by factor, whatever the schedule is."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from latentsp.core.pytree import pytree
 from latentsp.graphs import version1
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.model.packing import pack_rows, unpack_rows
+
+MAX_ZEROS = 2**25  # beyond this, one row of them stands for all: memory counts for more than reuse
 
 
 @pytree
@@ -55,7 +58,9 @@ def pack_messages(graph: Graph, messages: Messages, dtype: Any) -> tuple[Incomin
     """For each family, its messages: zeros if there are none, so that both share a program."""
     if messages.arrays:
         return tuple(x.astype(dtype) for x in pack_rows(graph, messages.arrays))
-    shapes = ((*f.children.shape, graph.node_states) for f in graph.skeleton.families)
+    shapes = [(*family.children.shape, graph.node_states) for family in graph.skeleton.families]
+    if sum(map(math.prod, shapes)) > MAX_ZEROS:
+        shapes = [(1, *shape[1:]) for shape in shapes]
     return tuple(namespace(graph).zeros(shape, dtype) for shape in shapes)
 
 

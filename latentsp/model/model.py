@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from latentsp.core.arrays import add_at, namespace, set_at, take
 from latentsp.core.axes import Entries, Incoming, PerFactor, PerNode, PerState, Scalar
 from latentsp.core.numerics import accurate_sum, summed
 from latentsp.core.pytree import pytree
-from latentsp.core.semirings import MaxPlus, peak, range_of
+from latentsp.core.semirings import MaxPlus, peak
 from latentsp.factors.base import Factor
 from latentsp.graphs.skeleton import Family, Skeleton
 from latentsp.model.counting import Counting
@@ -68,12 +67,12 @@ class Model:
 
     def centred(self) -> Self:
         """The same model with every region's best score at 0, so that offsets cost no precision."""
-        xp, lowest = namespace(self), range_of(self.nodes).lowest
+        xp = namespace(self)
         masks = [True, *(family.is_real for family in self.skeleton.families)]
         tops, rows = [self.scores.constant[None]], []
         for own, is_real in zip((self.nodes, *self.scores.entries), masks, strict=True):
             top = peak(own)
-            rows.append(xp.where(own - top < lowest, -np.inf, own - top))
+            rows.append(own - top)
             tops.append(xp.where(is_real, top[:, 0], 0))
         offsets = xp.concatenate(tops)
         scores = Scores(rows[0], tuple(rows[1:]), accurate_sum(offsets))

@@ -1,10 +1,8 @@
 """The best labelling, and how far from optimal it can be."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +16,7 @@ from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.algorithms.two_temperatures import hidden_nodes, sharpen
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
 from latentsp.core.axes import HostOrDevice, PerNode, Scalar
+from latentsp.core.compiling import quick_jit
 from latentsp.core.numerics import epsilon
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
@@ -119,7 +118,7 @@ def _summed_out(algorithm: Algorithm, problem: Problem, hidden: PerNode, best: B
     """The outputs' score is the value with them clamped, which on a loop is itself an estimate."""
     model, labels = problem.model, jnp.where(hidden, -1, best.labels)
     clamps = one_hot_scores(jnp.where(model.skeleton.is_variable, labels, -1), model.nodes)
-    clamped = problem._replace(model=model.with_nodes(model.nodes + clamps)).centred()
+    clamped = algorithm.prepare(problem._replace(model=model.with_nodes(model.nodes + clamps)))
     score = algorithm.evaluate(clamped).value
     excess = best.bound - lax.stop_gradient(score)
     size = abs(finite(score)) + model.skeleton.is_variable.sum().astype(score.dtype)
@@ -135,22 +134,22 @@ def _marginal_map(algorithm: Algorithm, problem: Problem, hidden: PerNode) -> Be
     solution, beliefs = sharpen(algorithm, warm, jnp.zeros_like(bound), hidden)
     is_likely = hidden[:, None] | (beliefs >= LIKELY * beliefs.max(1, keepdims=True))
     narrowed = model.with_nodes(jnp.where(is_likely, model.nodes, -jnp.inf))
-    best = algorithm.best(problem._replace(model=narrowed).centred())
+    best = algorithm.best(algorithm.prepare(problem._replace(model=narrowed)))
     return best._replace(bound=bound, converged=solution.converged, preference=beliefs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit("algorithm")
 def _decode(
-    algorithm: Algorithm, problem: Problem, hidden: PerNode | None
+    algorithm: Algorithm, problem: Problem, prepared: Problem, hidden: PerNode | None
 ) -> tuple[Decoding, Best]:
-    fixed = lax.stop_gradient(problem).centred()
+    fixed = lax.stop_gradient(prepared)
     if hidden is None:
         return _scored(problem.model, best := algorithm.best(fixed)), best
     best = _marginal_map(algorithm, fixed, hidden)
     return _summed_out(algorithm, problem, hidden, best), best
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit("algorithm")
 def _polish(
     algorithm: Algorithm, problem: Problem, hidden: PerNode | None, found: Best
 ) -> Decoding:
@@ -178,7 +177,7 @@ def decoding(
     if hidden is not None:
         potentials, hidden = with_narrow_tables(graph, potentials), hidden_nodes(graph, hidden)
     algorithm, problem = settings.pose(graph, potentials, evidence)
-    result, best = to_host(_decode(algorithm, problem, hidden))
+    result, best = to_host(_decode(algorithm, problem, algorithm.prepare(problem), hidden))
     # Rounding may have broken a hard constraint, or paid a penalty that stands for one.
     if is_concrete(result) and result.bound - result.score >= best.penalty / 2:
         merged, preference = merge_potentials(graph, potentials, evidence), best.preference

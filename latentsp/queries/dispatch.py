@@ -27,6 +27,6 @@ def ask(query: Callable[..., T], graph: Graph, potentials: Checked, *arguments: 
         raise_on_bad_scores(graph, potentials)
     if not is_concrete(graph, potentials, arguments):
         return _jitted(query)(graph, potentials, *arguments)
-    with np.errstate(over="ignore", invalid="ignore"):  # as on a device
+    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # as on a device
         result = query(on_the_ladder(graph), *to_host((potentials, *arguments)))
     return jax.device_put(result)

@@ -1,6 +1,5 @@
 """Marginals and the log-partition function."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import to_host
 from latentsp.core.axes import HostOrDevice, Scalar
+from latentsp.core.compiling import quick_jit
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import is_bad_input, poison, report, worst
@@ -86,7 +86,7 @@ def infer(
     return result
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@quick_jit("algorithm")
 def _solve(algorithm: Algorithm, problem: Problem) -> tuple[Solution, Scores, Scalar]:
     solution = algorithm.evaluate(problem)
     followed = algorithm.adjoint.follow(algorithm, problem, solution)
@@ -104,7 +104,8 @@ def inference(
     messages: Messages,
 ) -> Inference:
     algorithm, problem = settings.pose(graph, potentials, evidence, messages)
-    solution, beliefs, bound = to_host(_solve(algorithm, problem.centred()))
+    problem = algorithm.prepare(problem)
+    solution, beliefs, bound = to_host(_solve(algorithm, problem))
     status = worst(settings.status(graph, potentials, evidence), solution.status)
     marginals = marginals_of(graph, potentials, problem.model, beliefs)
     marginals, value, bound = poison(status, (marginals, solution.value, bound))

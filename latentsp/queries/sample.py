@@ -1,6 +1,5 @@
 """Random labellings, and the k best."""
 
-import functools
 import operator
 from typing import Any
 
@@ -15,6 +14,7 @@ from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
 from latentsp.core.axes import HostOrDevice, PerNode, Scalar
+from latentsp.core.compiling import quick_jit
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, flag, poison, report, worst
@@ -80,7 +80,7 @@ def sample(
     return result
 
 
-@jax.jit
+@quick_jit()
 def _draw(key: Array, model: Model, sweeps: Scalar, initial: PerNode) -> tuple[PerNode, Scalar]:
     fixed = lax.stop_gradient(model).centred()
     if model.skeleton.walk is not None:
@@ -119,7 +119,7 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
     return result
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@quick_jit("k")
 def _ranked(model: Model, k: int) -> tuple[Array, Array]:
     labels, exists = best_labellings(lax.stop_gradient(model).centred(), k)
     return labels, jnp.where(exists, jax.vmap(model.score)(labels), -jnp.inf)
