@@ -14,7 +14,7 @@ import latentsp as lsp
 from benchmarks.harness import Context
 
 NAMES = [
-    *("letters", "ocr", "snakes", "sweeps", "conll", "small_sets"),
+    *("first_answers", "letters", "ocr", "snakes", "sweeps", "conll", "small_sets"),
     *("deep_ocr", "word50", "blending", "multilabel", "horses"),
     *("uai_exact", "uai_marginals", "uai_map", "stereo", "large_grid", "scaling"),
 ]

@@ -2,8 +2,9 @@
 
 The public `infer` under `jit`, on a 64×64 grid given as an edge list with one random table for each
 edge, and on Cora's citation graph. A batch varies the unaries under `vmap`. Each time is a whole
-call with `tolerance=0`, set-up included, divided by its sweeps (200 for latentsp, 30 for PGMax),
-and is the best of eight calls, or of two in a batch. PGMax 0.6.1 runs on jax 0.7.2.
+call, set-up included, divided by its sweeps, and is the best of eight calls, or of two in a batch.
+*Fixed* is 200 sweeps with `tolerance=0`, and 30 for PGMax 0.6.1, which runs on jax 0.7.2 and has no
+convergence check. *Default* is `Solver()` run to its end, with its checks and its annealing.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 import latentsp as lsp
-from benchmarks.harness import NOT_RUN, Context, fastest, pgmax, table, timed
+from benchmarks.harness import NOT_RUN, Context, fastest, pgmax, table
 
 SWEEPS, PEER_SWEEPS = 200, 30
 
@@ -30,12 +31,15 @@ def problem(edges: np.ndarray, states: int, batch: tuple[int, ...], scale: float
 
 
 def compiled(graph: lsp.Graph, potentials: dict, counting: str | None = None) -> Callable:
+    """From a temperature and a solver to the variables' marginals and the number of sweeps."""
+
     def marginals(
         graph: lsp.Graph, potentials: dict, temperature: float, solver: lsp.Solver
-    ) -> jax.Array:
-        return lsp.infer(
+    ) -> tuple[jax.Array, jax.Array]:
+        result = lsp.infer(
             graph, potentials, temperature=temperature, counting=counting, solver=solver
-        ).marginals["unary"]
+        )
+        return result.marginals["unary"], result.sweeps
 
     if potentials["unary"].ndim == 3:
         marginals = jax.vmap(marginals, (None, {"unary": 0, "edges": None}, None, None))
@@ -46,30 +50,32 @@ def per_sweep(
     context: Context, name: str, graph: lsp.Graph, potentials: dict, temperatures: tuple
 ) -> Iterator[list]:
     function = compiled(graph, potentials)
-    _, compilation = timed(function, 1.0, lsp.Solver(1, 0.0))
+    function(1.0, lsp.Solver(1, 0.0))
     repeats = 2 if potentials["unary"].ndim == 3 else 8
     for temperature in temperatures:
         ours = fastest(repeats, function, temperature, lsp.Solver(SWEEPS, 0.0)) / SWEEPS
+        sweeps = int(function(temperature, lsp.Solver())[1].max())
+        default = fastest(repeats, function, temperature, lsp.Solver()) / sweeps
         peer = [NOT_RUN] * 2
         if context.pgmax:
             options = {"temperature": temperature, "sweeps": [PEER_SWEEPS], "repeats": repeats}
             theirs = pgmax(context.pgmax, graph, potentials, **options)["seconds"][0] / PEER_SWEEPS
-            peer = [f"{1e3 * theirs:.2f}", f"{theirs / ours:.1f}×"]
+            peer = [f"{1e3 * theirs:.2f}", f"{theirs / ours:.1f}×, {theirs / default:.1f}×"]
         yield [
             name,
             "sum" if temperature else "max",
             f"{1e3 * ours:.3f}",
+            f"{1e3 * default:.3f} ({sweeps})",
             *peer,
-            f"{compilation:.1f}",
         ]
 
 
 def equal_accuracy(context: Context, edges: np.ndarray) -> str:
     graph, potentials = problem(edges, 8, (), scale=0.7)
     function, budgets = compiled(graph, potentials, "bethe"), [2, 3, 4, 6, 8, 12, 20]
-    target = function(1.0, lsp.Solver(500, 1e-6))
+    target = function(1.0, lsp.Solver(500, 1e-6))[0]
     enough = next(
-        n for n in budgets if abs(function(1.0, lsp.Solver(n, 0.0)) - target).max() < 1e-3
+        n for n in budgets if abs(function(1.0, lsp.Solver(n, 0.0))[0] - target).max() < 1e-3
     )
     rows = [
         ["latentsp", enough, f"{1e3 * fastest(20, function, 1.0, lsp.Solver(enough, 0.0)):.1f}"]
@@ -95,15 +101,7 @@ def run(context: Context) -> Iterator[str]:
         (1.0,),
     )
     yield table(
-        ["model", "product", "latentsp (ms)", "PGMax (ms)", "speed-up", "our compilation (s)"], rows
+        ["model", "product", "fixed (ms)", "default (ms, and sweeps)", "PGMax (ms)", "speed-ups"],
+        rows,
     )
     yield equal_accuracy(context, edges)
-
-    graph, potentials = problem(edges, 8, (2,))
-    data = lsp.dataset(
-        graph, potentials["unary"], np.random.default_rng(0).integers(-1, 8, (2, 4096))
-    )
-    _, seconds = timed(
-        lsp.train, lambda w, x: {"unary": x, "edges": w}, np.zeros((8, 8)), data, max_steps=0
-    )
-    yield f"`train` on the 8-state grid, with hidden labels, compiles in {seconds:.1f} s."

@@ -31,7 +31,10 @@ def build(model):
 def main(source, target):
     model = dict(np.load(source))
     graph, variables = build(model)
+    jax.devices()
+    start = time.perf_counter()
     solver = infer.build_inferer(graph.bp_state, backend="bp")
+    setup = time.perf_counter() - start
     options = {"temperature": float(model["temperature"]), "damping": float(model["damping"])}
     unary = model["unary"]
     first, seconds, marginals = [], [], []
@@ -51,7 +54,7 @@ def main(source, target):
         first.append(times[0])
         seconds.append(min(times))
         marginals.append(result)
-    np.savez(target, first=first, seconds=seconds, marginals=marginals)
+    np.savez(target, setup=setup, first=first, seconds=seconds, marginals=marginals)
 
 
 if __name__ == "__main__":

@@ -166,7 +166,8 @@ class BlockDescent(Algorithm):
         solution = BlockDescent().solve(problem._replace(model=model))
         beliefs, least = quick_exp(solution.state.log_beliefs), solution.state.pruned
         solved = replace(model, scores=penalties.pruned(model.scores, least * 0.999))
-        labels = rounding.improve(model, rounding.round_beliefs(solved, beliefs, solution.messages))
+        labels = rounding.round_beliefs(solved, beliefs, solution.messages, solution.state.ordinary)
+        labels = rounding.improve(model, labels)
         dual, excess, is_tight = bound.certificate(model, solution.messages, labels)
         penalised = bound.with_a_penalty(model, least)
         excess = jnp.where(model.score(labels) > penalised, excess, jnp.inf)

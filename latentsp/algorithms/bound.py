@@ -68,7 +68,7 @@ def smooth_bound(model: Model, messages: tuple[Incoming, ...], ordinary: Scalar)
     ) -> tuple[PerFactor, Incoming]:
         """Each factor's term, and what it returns to its nodes."""
         shares = jnp.where(is_reweighted, family.rooted.astype(dtype) / forests, 0)
-        rho = jnp.where(is_reweighted & family.is_real, summed(shares)[:, 0], 1)
+        rho = jnp.where(is_reweighted & family.is_real, family.rho(forests), 1)
         # A message as large as a penalty would cancel against it below, and leave only rounding.
         lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary), lam)
         ring, high = LogDomain(model.temperature * rho), raised(lam, 2 * ROUNDINGS)
@@ -120,9 +120,7 @@ def certificate(
     bests.append(largest(rests)[:, 0])
     rivals.append(largest(jnp.where(is_chosen, -jnp.inf, rests))[:, 0])
     owns.append(model.plus_slots(own_nodes, [-x for x in chosen]))
-    sizes.append(
-        roundings[:, 0] * model.plus_slots(abs(own_nodes), list(map(abs, chosen)))
-    )
+    sizes.append(roundings[:, 0] * model.plus_slots(abs(own_nodes), list(map(abs, chosen))))
 
     rounding = epsilon(rests) * jnp.concatenate(sizes)
     excess = jnp.maximum(raised(jnp.concatenate(rivals)) - jnp.concatenate(owns) + rounding, 0)

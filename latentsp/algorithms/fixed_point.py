@@ -160,7 +160,7 @@ def _block(task: Task, state: _State) -> _State:
     )
 
 
-def unstarted(plan: Plan, lam: Stored) -> FixedPoint:
+def _unstarted(plan: Plan, lam: Stored) -> FixedPoint:
     zeros = jnp.zeros_like(lam[0, 0])
     beliefs, temperature = blank_reading(plan, lam).log_beliefs, zeros + plan.temperature
     return FixedPoint(
@@ -170,7 +170,7 @@ def unstarted(plan: Plan, lam: Stored) -> FixedPoint:
 
 def converge(task: Task, lam: Stored) -> FixedPoint:
     """Minimise over λ. Annealing would spoil a warm start, so one is annealed only towards 0."""
-    point, no = unstarted(task.plan, lam), jnp.array(False)
+    point, no = _unstarted(task.plan, lam), jnp.array(False)
     is_cold = lane_max(abs(finite(lam))) == 0
     annealing = Annealing(point.temperature, is_cold | (point.temperature == 0))
     last, damping = _Last(*[point.value] * 3), Damping(jnp.ones_like(point.value))

@@ -13,7 +13,7 @@ from latentsp.algorithms.adjoints import Adjoint, Unrolled
 from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
 from latentsp.algorithms.bound import ROUNDINGS, entropy_rounding, raised, raised_total
 from latentsp.algorithms.rounding import best_state
-from latentsp.core.arrays import add_at, set_at, take
+from latentsp.core.arrays import add_at, rows_at, set_at, take
 from latentsp.core.axes import PerNode, PerState, Scalar
 from latentsp.core.numerics import accurate_sum, epsilon
 from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, finite, log_softmax, peak, softmax
@@ -52,7 +52,7 @@ def _visit_levels(
     def one_step(carry: Any, rows_by_family: tuple[Array, ...]) -> tuple[Any, list]:
         outputs = []
         for (family, kind, entries), rows in zip(model.factors, rows_by_family, strict=True):
-            own = entries[jnp.clip(rows, 0, len(entries) - 1)]
+            own = rows_at(entries, rows)
             level = Level(kind, own, take(family.children, rows, -1), take(family.rooted, rows) > 0)
             carry, output = visit(carry, level)
             outputs.append(output)

@@ -41,8 +41,13 @@ def _comes_first(model: Model, undecided: PerNode) -> PerNode:
     return undecided & ~_is_in(model, [own > own.min(1, keepdims=True) for own in ranks])
 
 
-def round_beliefs(model: Model, beliefs: PerState, messages: tuple[Incoming, ...]) -> PerNode:
-    """Fix the confident variables at once, and the rest in turn, each given those before it."""
+def round_beliefs(
+    model: Model, beliefs: PerState, messages: tuple[Incoming, ...], ordinary: Scalar
+) -> PerNode:
+    """Fix the confident variables at once, and the rest in turn, each given those before it.
+
+    A variable goes first if all its states but one would lose more than an `ordinary` gap.
+    """
     is_variable = model.skeleton.is_variable
 
     def decide(labels: PerNode) -> PerNode:
@@ -51,7 +56,7 @@ def round_beliefs(model: Model, beliefs: PerState, messages: tuple[Incoming, ...
             is_free = take(labels, family.children, -1)[..., None] < 0
             incoming.append(jnp.where(is_free, lam, take(clamps, family.children)))
         totals, undecided = model.max_marginals(incoming), is_variable & (labels < 0)
-        options = (totals > -jnp.inf).sum(1)
+        options = ((totals > -jnp.inf) & (totals >= largest(totals) - ordinary)).sum(1)
         forced = undecided & (options == 1)
         ready = jnp.where(forced.any(), forced, _comes_first(model, undecided))
         return jnp.where(

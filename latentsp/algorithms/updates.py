@@ -51,17 +51,17 @@ class Reading(NamedTuple):
     @property
     def value(self) -> PerLane:
         """The dual if it is convex; otherwise the Lagrangian, stationary like it."""
-        return summed(self.figures[:, 0], 0)[0]
+        return self.figures[:, 0].sum(0)
 
     @property
     def residual(self) -> PerLane:
         """The largest gap between a node's belief and a factor's marginal."""
-        return largest(self.figures[:, 1], 0)[0]
+        return self.figures[:, 1].max(0)
 
     @property
     def needs_logs(self) -> PerLane:
         """Whether some factor's weight is so small that probabilities could not be trusted."""
-        return largest(self.figures[:, 2], 0)[0] > -range_of(self.figures).trusted
+        return self.figures[:, 2].max(0) > -range_of(self.figures).trusted
 
 
 def _level(lam: Array, ordinary: PerLane) -> Array:

@@ -19,6 +19,8 @@ from numpy.polynomial import Chebyshev, Polynomial
 from latentsp.core.axes import HostOrDevice, Scalar
 
 MAX_UNROLLED = 4  # the longest axis that is reduced slice by slice
+# XLA shares our exp among threads, and its own not. Below this many entries, waking them is slower.
+LEAST_FOR_THREADS = 2**15
 _F = np.float32
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -134,7 +136,8 @@ def scaled_exp(x: Array, doublings: int, floor: float | None) -> Array:
         x = x if floor is None else jnp.where(x > -jnp.inf, jnp.maximum(x, floor), x)
         return jnp.exp(x) * 2.0**doublings
 
-    if x.dtype != jnp.float32:
+    has_long_rows = math.prod(x.shape[1:]) > MAX_UNROLLED
+    if x.dtype != jnp.float32 or has_long_rows and x.size < LEAST_FOR_THREADS:
         return plain(x)
     return lax.platform_dependent(
         x, cpu=lambda x: _exp_by_ratio(x, doublings, floor), default=plain

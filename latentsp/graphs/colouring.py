@@ -1,8 +1,13 @@
 """Colour the nodes so that those of one colour can be updated together."""
 
+import itertools
+
 import numpy as np
 
 from latentsp.graphs.indices import join
+
+# Padding costs a small graph little, and balancing takes a pass for each pair of colours.
+LEAST_LOAD_TO_BALANCE, MOST_COLOURS_TO_BALANCE = 8192, 12
 
 
 def colour(size: int, cliques: list[np.ndarray], guess: np.ndarray) -> np.ndarray:
@@ -33,3 +38,22 @@ def colour(size: int, cliques: list[np.ndarray], guess: np.ndarray) -> np.ndarra
             live_node, live_clique = live_node[free[live_node]], live_clique[free[live_node]]
         current += 1
     return colours
+
+
+def balanced(colours: np.ndarray, loads: np.ndarray, cliques: list[np.ndarray]) -> np.ndarray:
+    """Move nodes from the heavier colours to the lighter, so that steps need little padding."""
+    totals = np.bincount(colours, loads, minlength=1)
+    count = np.count_nonzero(totals)
+    if loads.sum() < LEAST_LOAD_TO_BALANCE or count > MOST_COLOURS_TO_BALANCE:
+        return colours
+    colours, mean = np.append(colours, -1), loads.sum() / count  # no node has no colour
+    lighter, heavier = np.flatnonzero((totals > 0) & (totals < mean)), np.flatnonzero(totals > mean)
+    for light, heavy in itertools.product(lighter[::-1], heavier):
+        may_move = colours == heavy
+        for rows in cliques:
+            may_move[rows[(colours[rows] == light).any(1)]] = False
+        nodes = np.flatnonzero(may_move[:-1] & (loads > 0))
+        nodes = nodes[np.cumsum(loads[nodes]) <= min(totals[heavy] - mean, mean - totals[light])]
+        colours[nodes] = light
+        totals[[light, heavy]] += np.array([1, -1]) * loads[nodes].sum()
+    return colours[:-1].astype(np.int32)

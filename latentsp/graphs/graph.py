@@ -14,7 +14,7 @@ from latentsp.core.pytree import pytree, static
 from latentsp.graphs.skeleton import MAX_NARROW_ARITY, Skeleton
 
 UNARY = "unary"
-Sweep = Phase = Port = SimpleNamespace  # pickles of format version 1 name these classes
+Sweep = Phase = Port = SimpleNamespace  # the first release's pickles name these classes
 
 
 @pytree
@@ -86,9 +86,10 @@ class Graph:
     is_forest: bool = static()
     is_chain: bool = static()  # one group, whose row i joins variables i and i + 1
     is_ragged: bool = static()  # some variable has fewer than `max_states` states
-    # `layout` derives these two from the rest.
+    # `layout` derives these from the rest.
     skeleton: Skeleton = None  # type: ignore[assignment]
     families: tuple[tuple[str, ...], ...] = static(default=())  # the groups that each one joins
+    is_one_of_many: bool = static(default=False)  # it shares its shapes with other graphs
 
     @property
     def num_variables(self) -> int:
@@ -117,7 +118,7 @@ class Graph:
         return max(math.prod(self.shapes[layer][1:]) for layer in self.layers)
 
     def __setstate__(self, state: dict) -> None:
-        """A graph pickled by format version 1 has a schedule of that time, and no skeleton."""
+        """A graph pickled by the first release has a schedule of that time, and no skeleton."""
         from latentsp.graphs.layout import laid_out_again  # which imports this module
 
         if "skeleton" not in state:

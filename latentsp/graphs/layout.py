@@ -11,6 +11,7 @@ import numpy as np
 
 from latentsp.core.arrays import resize, set_at
 from latentsp.core.ladder import power_of_two, rung
+from latentsp.graphs.colouring import balanced
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import join, rank_within
@@ -32,6 +33,8 @@ def _bare(graph: Graph) -> Skeleton:
     nodes = join(family.children for family in families)
     as_child = join(f.rooted.sum(1, keepdims=True) - f.rooted for f in families)[nodes >= 0]
     degrees, as_child = (np.bincount(nodes[nodes >= 0], x, len(colours)) for x in (None, as_child))
+    if not graph.is_forest:
+        colours = balanced(colours, degrees, [family.children for family in families])
     return Skeleton(
         families,
         is_variable,
@@ -79,7 +82,7 @@ def _lengthened(walk: Walk, steps: int) -> Walk:
 def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
     """Complete graphs whose other arrays share their shapes. So do their skeletons."""
     families = choose_families(graphs[0])
-    graphs = [replace(graph, families=families) for graph in graphs]
+    graphs = [replace(graph, families=families, is_one_of_many=len(graphs) > 1) for graph in graphs]
     bare = [_bare(graph) for graph in graphs]
     if graphs[0].is_forest:
         widths = _mean_widths(graphs, bare[0])
@@ -177,7 +180,7 @@ def _is_worth_padding(graph: Graph) -> bool:
 def on_the_ladder(graph: Graph) -> Graph:
     """A concrete graph on the host, with a skeleton that graphs of a similar size share."""
     host = jax.tree.map(np.asarray, graph)
-    if not _is_worth_padding(host):
+    if graph.is_one_of_many or not _is_worth_padding(host):
         return host
     if graph not in _on_the_ladder:
         pad = _forest_on_the_ladder if graph.is_forest else _loopy_on_the_ladder

@@ -65,6 +65,10 @@ class Family:
         """(factors,) neither padding, nor merged into another factor, nor an inner region."""
         return self.children[:, 0] >= 0
 
+    def rho(self, num_forests: HostOrDevice) -> HostOrDevice:
+        """(factors,) the share of the spanning forests that hold each, in the count's dtype."""
+        return self.rooted.sum(1).astype(num_forests.dtype) / num_forests
+
 
 @pytree
 class Port:

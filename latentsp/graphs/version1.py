@@ -1,4 +1,4 @@
-"""Where format version 1 kept each message, so that saved ones can be put in factor order.
+"""Where the first release kept each message, so that saved ones can be put in factor order.
 
 It stored each layer's messages as (slots, states), in the order of a schedule that depended on the
 graphs padded together. This is a frozen copy of that numbering: never change it.

@@ -1,6 +1,5 @@
 """The loop of Program 2: ask the stepper, evaluate, tell the stepper."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from latentsp.core.arrays import full
+from latentsp.core.compiling import quick_jit
 from latentsp.core.pytree import select
 from latentsp.core.status import Status
 from latentsp.learning.objective import Evaluation, Store
@@ -76,7 +76,7 @@ def _is_unfinished(progress: Progress, last_step: Any) -> Array:
     return ~progress.is_finished & (progress.step < last_step)
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
+@quick_jit("capacity")
 def run(
     stepper: Stepper, source: Source, progress: Progress, last_step: Array, capacity: int
 ) -> tuple[Progress, Array]:

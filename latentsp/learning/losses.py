@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import jax
 from jax import Array
 
 from latentsp.algorithms.settings import check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete
+from latentsp.core.compiling import quick_jit
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import poison, report
@@ -146,7 +146,7 @@ def _checked(
     return result
 
 
-@jax.jit
+@quick_jit()
 def _term(criterion: Criterion, example: Example) -> Term:
     result = criterion.term(example)
     return result._replace(value=poison(result.status, result.value))

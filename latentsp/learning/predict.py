@@ -1,13 +1,10 @@
 """Run inference on every example of a data set."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
-from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
@@ -15,6 +12,7 @@ from latentsp.algorithms.rounding import best_state
 from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, resize
+from latentsp.core.compiling import quick_jit
 from latentsp.core.status import report, worst
 from latentsp.data import sharding
 from latentsp.data.batches import Batch, Bucket, Dataset, map_batches
@@ -28,7 +26,7 @@ from latentsp.queries.decode import decoding
 
 def predict(
     model: ModelFunction,
-    params: ArrayTree,
+    params: Any,
     data: Dataset,
     *,
     joint: bool = False,
@@ -58,7 +56,7 @@ def predict(
 
 def predict_marginals(
     model: ModelFunction,
-    params: ArrayTree,
+    params: Any,
     data: Dataset,
     *,
     evidence: Sequence[Any] | None = None,
@@ -144,7 +142,7 @@ def _predict(
     return answers
 
 
-@functools.partial(jax.jit, static_argnames=("model", "task", "mesh"))
+@quick_jit("model", "task", "mesh")
 def _predict_bucket(
     data: Dataset,
     masks: tuple,

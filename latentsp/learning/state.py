@@ -35,7 +35,7 @@ def refill(template: Any, leaves: Sequence[Any]) -> Any:
 
 
 def _from_version1(data: Dataset, store: Store, leaves: Sequence[Any]) -> list[np.ndarray]:
-    """Where the store has messages, version 1 had (examples, slots, states) for each layer."""
+    """Where the store has messages, these have (examples, slots, states) for each layer."""
     saved, converted = iter(to_host(leaves)), []
     for bucket, batches in zip(to_host(data).buckets, store, strict=True):
         graphs = [bucket.graph(index) for index in range(len(bucket.sizes))]
@@ -53,7 +53,7 @@ def warm_store(data: Dataset, cold: Store, leaves: Sequence[Any]) -> Store:
     if any(np.ndim(leaf) == 3 for leaf in leaves):
         if not is_concrete(data, leaves):
             warn(
-                "messages of format version 1 start afresh under jit; to keep them, first "
+                "messages saved by the first release start afresh under jit; to keep them, first "
                 "resume once outside it"
             )
             return cold

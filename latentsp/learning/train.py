@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import optax
-from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
@@ -30,7 +29,7 @@ from latentsp.model.counting import CountingArgument
 
 def train(
     model: ModelFunction,
-    params: ArrayTree,
+    params: Any,
     data: Dataset | Chunked | Iterator[Dataset],
     *,
     temperature: Any = 1.0,

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from chex import ArrayTree
 from jax import Array
 from jax.sharding import Mesh
 
@@ -85,14 +84,14 @@ class Trainer:
     keep_messages: bool = True
     tolerance: Any = 1e-5
 
-    def init(self, params: ArrayTree, data: Dataset, key: Array | None = None) -> TrainState:
+    def init(self, params: Any, data: Dataset, key: Array | None = None) -> TrainState:
         """The state before the first step."""
         _check_dataset(data)
         return jax.device_put(first_state(self, params, data, key))
 
     def update(
-        self, params: ArrayTree, state: TrainState, data: Dataset
-    ) -> tuple[ArrayTree, TrainState, StepInfo]:
+        self, params: Any, state: TrainState, data: Dataset
+    ) -> tuple[Any, TrainState, StepInfo]:
         """One step of Program 2."""
         _check_dataset(data)
         if self.mesh is not None and self.mesh.is_multi_process:
@@ -109,7 +108,7 @@ class Trainer:
         return progress.search.params, state, info
 
 
-def _check_params(params: ArrayTree) -> Any:
+def _check_params(params: Any) -> Any:
     def check(path: tuple, leaf: Any) -> Array:
         is_array = isinstance(leaf, float | np.ndarray | np.floating | Array)
         if not is_array or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):

@@ -65,7 +65,7 @@ class CountingRule:
         skeleton, given = graph.skeleton, self._given(graph, dtype)
         xp, factors = namespace(self, skeleton), []
         for family, own in zip(skeleton.families, pack_rows(graph, given), strict=True):
-            rho = family.rooted.sum(1).astype(dtype) / skeleton.num_forests.astype(dtype)
+            rho = family.rho(skeleton.num_forests.astype(dtype))
             factors.append(xp.where(family.is_real, xp.where(self.is_named("trw"), rho, own), 1))
         nodes = pack_nodes(graph, given)
         held = with_factors(skeleton, xp.zeros_like(nodes), tuple(factors))

@@ -29,9 +29,9 @@ from latentsp.model.model import Model
 from latentsp.model.potentials import Checked, Potentials, check_potentials, with_narrow_tables
 from latentsp.queries.dispatch import ask
 
-# A proof counts only if its rounding is within this many of the labelling's own. It can be far more
-# when the model has huge scores that no labelling can reach.
-MAX_PROOF_ROUNDINGS = 4096
+# A labelling is optimal if the most that another can gain is within this many roundings of its own
+# terms: with a proof that rounding accounts for that in every region, and with only the gap.
+PROOF_ROUNDINGS, GAP_ROUNDINGS = 4096, 64
 LIKELY = 0.9  # of a variable's highest belief: the states among which marginal MAP then chooses
 
 
@@ -91,12 +91,10 @@ def decode(
     return result
 
 
-def _concluded(best: Best, score: Scalar, size: Scalar, count: Scalar) -> Decoding:
-    """`size` is the sum of the magnitudes of the score's terms, of which there are `count`."""
+def _concluded(best: Best, score: Scalar, size: Scalar, optimal: Scalar) -> Decoding:
+    """`size` is the sum of the magnitudes of the score's terms."""
     plain, size = lax.stop_gradient((score, size))
     is_feasible, margin = plain > -jnp.inf, epsilon(size) * jnp.nan_to_num(size)
-    is_precise = best.excess <= MAX_PROOF_ROUNDINGS * (margin + epsilon(size) * count)
-    optimal = is_feasible & best.is_tight & is_precise
     above_score = jnp.where(is_feasible, raised(plain + (best.excess + margin), 1), jnp.inf)
     bound = jnp.maximum(jnp.minimum(best.bound, above_score), plain)
     status = worst(
@@ -104,14 +102,26 @@ def _concluded(best: Best, score: Scalar, size: Scalar, count: Scalar) -> Decodi
         flag(~is_feasible, Status.NO_LABELLING),
         flag(bound == -jnp.inf, Status.INFEASIBLE),
     )
-    return Decoding(best.labels, score, bound, optimal, status)
+    return Decoding(best.labels, score, bound, optimal & is_feasible, status)
 
 
-def _scored(model: Model, best: Best) -> Decoding:
-    nodes, factors = model.terms(best.labels)
-    size = abs(finite(jnp.concatenate([model.offset_size[None], nodes, *factors]))).sum()
-    count = model.skeleton.is_variable.sum().astype(size.dtype)
-    return _concluded(best, model.score(best.labels), size, count)
+def _size(model: Model, labels: PerNode) -> Scalar:
+    nodes, factors = model.terms(labels)
+    return abs(finite(jnp.concatenate([nodes, *factors]))).sum()
+
+
+def _is_rounding(excess: Scalar, model: Model, size: Scalar, roundings: int) -> Scalar:
+    return excess <= roundings * epsilon(size) * (
+        size + model.skeleton.num_regions.astype(size.dtype)
+    )
+
+
+def _scored(model: Model, centred: Model, best: Best) -> Decoding:
+    """Neither an offset nor a huge score that no labelling can reach may loosen the proof."""
+    size = _size(model, best.labels)
+    least = jnp.minimum(size, _size(centred, best.labels))
+    optimal = best.is_tight & _is_rounding(best.excess, model, least, PROOF_ROUNDINGS)
+    return _concluded(best, model.score(best.labels), size + model.offset_size, optimal)
 
 
 def _summed_out(algorithm: Algorithm, problem: Problem, hidden: PerNode, best: Best) -> Decoding:
@@ -120,11 +130,10 @@ def _summed_out(algorithm: Algorithm, problem: Problem, hidden: PerNode, best: B
     clamps = one_hot_scores(jnp.where(model.skeleton.is_variable, labels, -1), model.nodes)
     clamped = algorithm.prepare(problem._replace(model=model.with_nodes(model.nodes + clamps)))
     score = algorithm.evaluate(clamped).value
-    excess = best.bound - lax.stop_gradient(score)
-    size = abs(finite(score)) + model.skeleton.is_variable.sum().astype(score.dtype)
-    is_tight = (excess <= 64 * epsilon(score) * size) & (not algorithm.keeps_messages)
-    best = best._replace(labels=labels, excess=jnp.maximum(excess, 0), is_tight=is_tight)
-    return _concluded(best, score, size, size)
+    excess = jnp.maximum(best.bound - lax.stop_gradient(score), 0)
+    size = abs(finite(score - clamped.model.scores.constant))
+    optimal = _is_rounding(excess, model, size, GAP_ROUNDINGS) & (not algorithm.keeps_messages)
+    return _concluded(best._replace(labels=labels, excess=excess), score, abs(score), optimal)
 
 
 def _marginal_map(algorithm: Algorithm, problem: Problem, hidden: PerNode) -> Best:
@@ -144,7 +153,7 @@ def _decode(
 ) -> tuple[Decoding, Best]:
     fixed = lax.stop_gradient(prepared)
     if hidden is None:
-        return _scored(problem.model, best := algorithm.best(fixed)), best
+        return _scored(problem.model, fixed.model, best := algorithm.best(fixed)), best
     best = _marginal_map(algorithm, fixed, hidden)
     return _summed_out(algorithm, problem, hidden, best), best
 
@@ -154,17 +163,16 @@ def _polish(
     algorithm: Algorithm, problem: Problem, hidden: PerNode | None, found: Best
 ) -> Decoding:
     """Improve and score labels that the search found."""
-    labels = rounding.improve(problem.model.centred(), found.labels)
+    centred = problem.model.centred()
+    labels = rounding.improve(centred, found.labels)
     excess = found.bound - problem.model.score(labels)
-    is_tight = excess <= 64 * epsilon(excess) * (abs(found.bound) + 1)
+    is_tight = _is_rounding(excess, centred, _size(centred, labels), GAP_ROUNDINGS)
     best = found._replace(
         labels=labels, excess=excess, is_tight=is_tight, converged=jnp.array(True)
     )
-    return (
-        _scored(problem.model, best)
-        if hidden is None
-        else _summed_out(algorithm, problem, hidden, best)
-    )
+    if hidden is None:
+        return _scored(problem.model, centred, best)
+    return _summed_out(algorithm, problem, hidden, best)
 
 
 def decoding(

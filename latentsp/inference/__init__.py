@@ -1,1 +1,0 @@
-"""Potentials, the message update, its loop, and the questions that it answers."""

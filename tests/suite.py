@@ -1,0 +1,123 @@
+"""What every factor kind, algorithm, adjoint and criterion must get right, by enumeration."""
+
+import itertools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from helpers import graph_of
+from oracles import Model, approx, assert_trees_close, dot, slope
+
+import latentsp as lsp
+from latentsp.algorithms.settings import check_settings
+from latentsp.learning.criteria import NO_MESSAGES, Example
+from latentsp.model.messages import Messages
+from latentsp.model.potentials import check_potentials
+from latentsp.queries.decode import decoding
+from latentsp.queries.dispatch import ask
+from latentsp.queries.infer import inference
+
+TREES = {2: [(0, 1), (2, 1), (1, 3), (4, 3)], 3: [(0, 1, 2), (4, 2, 3)]}
+LOOPS = {2: [(0, 1), (2, 1), (2, 3), (3, 0), (4, 3)], 3: [(0, 1, 2), (4, 2, 3), (3, 0, 1)]}
+
+
+def check_factor(make, score, arity, row_shape):
+    """`make(parameters)` gives the potential, and `score(one row, states)` says what it means."""
+    rng, counts = np.random.default_rng(0), [3, 4, 4, 2, 4]
+    for scopes, scale in itertools.product((TREES[arity], LOOPS[arity]), (1.0, 30.0)):
+        model = Model(counts, {"f": scopes})
+        graph, shape = graph_of(model), model.potentials["f"].shape
+
+        def tables(rows, shape=shape):
+            listed = [[score(row, states) for states in np.ndindex(shape[1:])] for row in rows]
+            return np.reshape(listed, shape)
+
+        rows, direction = scale * rng.normal(size=(2, len(scopes), *row_shape))
+        given, dense = (model.potentials | {"f": x} for x in (make(rows), tables(rows)))
+        scores = model.scores(dense)
+        for temperature in 3.0 * scale, scale, 0.0:
+            options = {
+                "temperature": temperature,
+                "counting": None if graph.is_forest else "uniform",
+            }
+            ours, expected = (lsp.infer(graph, p, **options) for p in (given, dense))
+            assert ours.log_partition == approx(expected.log_partition, abs=2e-3 * scale)
+            truth = model.enumerate(dense, None, temperature)[0] if temperature else scores.max()
+            assert truth <= ours.bound < expected.bound + 0.01 * scale
+            if graph.is_forest:
+                assert ours.log_partition == approx(truth, abs=1e-4 * scale)
+            if temperature:
+                assert_trees_close(ours.marginals, {"unary": expected.marginals["unary"]}, 1e-3)
+                (gradient,) = jax.tree.leaves(ours.marginals["f"])
+                along = np.vdot(expected.marginals["f"], tables(direction))
+                assert np.vdot(gradient, direction) == approx(along, abs=3e-3 * scale)
+        best = lsp.decode(graph, given)
+        assert best.score == approx(scores[tuple(best.labels)], abs=1e-4 * scale)
+        assert best.bound >= scores.max() and (best.optimal or not graph.is_forest)
+        assert lsp.exact(graph, given).score == approx(scores.max())
+
+
+def _run(query, algorithm, graph, potentials, evidence, temperature, solver, last):
+    settings = replace(check_settings(graph, temperature, None, solver), algorithm=algorithm)
+    return ask(query, graph, check_potentials(graph, potentials), evidence, settings, last)
+
+
+def infer_by(algorithm, graph, potentials, solver, evidence=None, temperature=1.0):
+    return _run(
+        inference, algorithm, graph, potentials, evidence, temperature, solver, Messages({})
+    )
+
+
+def check_algorithm(algorithm, make, solver, error):
+    """`error` is what it may lose on weak couplings; 0 says that it is exact on any."""
+    for seed, (scale, temperature) in enumerate([(0.05, 1.0), (1.0, 0.5), (5.0, 2.0), (1e4, 1.0)]):
+        model = make(seed, scale)
+        model.potentials["unary"][1, 0] = -np.inf
+        graph, evidence = graph_of(model), np.where(np.arange(len(model.num_states)) == 2, 1, -1)
+        result = infer_by(algorithm, graph, model.potentials, solver, evidence, temperature)
+        value, marginals = model.enumerate(allowed=evidence, temperature=temperature)
+        assert value <= result.bound < np.inf and result.marginals["unary"][1, 0] == 0
+        for table in result.marginals.values():
+            np.testing.assert_allclose(table.reshape(len(table), -1).sum(1), 1, atol=1e-4)
+        if scale < 1 or not error:
+            assert result.log_partition == approx(value, abs=error + 1e-4, rel=1e-6)
+            assert_trees_close(result.marginals, marginals, error + 1e-3)
+
+        best = _run(decoding, algorithm, graph, model.potentials, evidence, 1.0, solver, None)
+        scores, close = model.scores(allowed=evidence), {"abs": 1e-4, "rel": 1e-6}
+        assert best.score == approx(scores[tuple(best.labels)], **close)
+        assert best.bound >= scores.max() and (best.optimal or error)
+        assert not best.optimal or best.score == approx(scores.max(), **close)
+
+
+def check_adjoint(algorithm, make, solver):
+    """The value's gradient is the marginals, and theirs matches finite differences. Use float64."""
+    model, direction, weights = make(0, 0.5), make(1).potentials, make(2).potentials
+
+    @jax.jit
+    def run(potentials):
+        result = infer_by(algorithm, graph_of(model), potentials, solver)
+        summary = sum(jnp.vdot(jnp.sin(result.marginals[k]), weights[k]) for k in weights)
+        return jnp.stack([result.log_partition, summary]), result.marginals
+
+    _, slopes, marginals = jax.jvp(run, (model.potentials,), (direction,), has_aux=True)
+    assert slopes[0] == approx(dot(marginals, direction), rel=1e-8)
+    assert slopes[1] == approx(slope(lambda p: run(p)[0][1], model.potentials, direction), rel=1e-4)
+
+
+def check_criterion(make_criterion, reference, make):
+    """`reference(model, potentials, labels)` gives the term by enumeration. Use float64."""
+    model, direction = make(), make(1).potentials
+    graph, labels = graph_of(model), np.where(np.arange(len(model.num_states)) % 2, -1, 0)
+    criterion = make_criterion(graph)
+
+    def term(potentials):
+        extras = criterion.extra_potentials(graph.shapes, labels)
+        example = Example(graph, check_potentials(graph, potentials), labels, extras, NO_MESSAGES)
+        return criterion.term(example).value
+
+    value, gradient = jax.jit(jax.value_and_grad(term))(model.potentials)
+    assert value == approx(reference(model, model.potentials, labels), rel=1e-9)
+    expected = slope(lambda p: reference(model, p, labels), model.potentials, direction)
+    assert dot(gradient, direction) == approx(expected, rel=1e-5)

@@ -1,0 +1,266 @@
+"""Penalties, offsets and lengths at which float32 is not forgiving."""
+
+import inspect
+import math
+import warnings
+
+import jax
+import numpy as np
+import oracles
+import pytest
+from helpers import graph_of
+from oracles import Model, approx, assert_trees_close
+from scipy import special
+
+import latentsp as lsp
+from latentsp.algorithms import chain, fixed_point
+
+LOWS = [-1e4, -1e9, np.finfo(np.float32).min]
+SHAPES = pytest.mark.parametrize(
+    "make", [oracles.path, oracles.forest, oracles.loopy, oracles.lattice]
+)
+UNCONVERGED = pytest.mark.filterwarnings("ignore:.*did not converge")
+
+
+def penalised_grid(low, side=6):
+    graph, rng = lsp.grid((side, side), 3), np.random.default_rng(0)
+    potentials = {name: rng.normal(size=shape) for name, shape in graph.shapes.items()}
+    for name in graph.scopes:
+        potentials[name][:, 0, 2] = potentials[name][::3, :, 1] = low
+    return graph, potentials
+
+
+@pytest.mark.parametrize("low", LOWS)
+def test_a_large_penalty_gives_what_minus_infinity_gives_in_as_many_sweeps(low):
+    for temperature in 1.0, 0.1, 0.01, 0.0:
+        ours, expected = (
+            lsp.infer(*penalised_grid(x), temperature=temperature) for x in (low, -np.inf)
+        )
+        assert ours.log_partition == approx(expected.log_partition, abs=1e-4)
+        assert ours.bound == approx(expected.bound, abs=1e-3) and ours.sweeps == expected.sweeps
+        assert_trees_close(ours.marginals, expected.marginals, 1e-3)
+    ours, expected = (lsp.decode(*penalised_grid(x)) for x in (low, -np.inf))
+    assert ours.score == approx(expected.score) and ours.optimal == expected.optimal
+
+
+@UNCONVERGED
+def test_so_does_a_penalty_that_a_large_model_could_outweigh():
+    for temperature in 1.0, 0.1, 0.0:
+        ours, expected = (
+            lsp.infer(*penalised_grid(x, 40), temperature=temperature) for x in (-1e4, -np.inf)
+        )
+        assert ours.status == expected.status and int(ours.sweeps) < 1.5 * int(expected.sweeps)
+        assert ours.log_partition == approx(expected.log_partition, rel=1e-4)
+        assert ours.bound == approx(expected.bound, rel=1e-3)
+    ours, expected = (lsp.decode(*penalised_grid(x, 40)) for x in (-1e4, -np.inf))
+    assert ours.score == approx(expected.score, rel=1e-4)
+
+
+@pytest.fixture
+def slow_paths(monkeypatch):
+    """A list that says, for each block or chain that runs, whether it fell back on logarithms."""
+    taken, block, with_logs = [], fixed_point._block, chain._with_logs
+
+    def spy_on_block(task, state):
+        jax.debug.callback(lambda needs_logs: taken.append(bool(needs_logs)), state.needs_logs)
+        return block(task, state)
+
+    def spy_on_chain(*arguments):
+        jax.debug.callback(lambda: taken.append(True))
+        return with_logs(*arguments)
+
+    monkeypatch.setattr(fixed_point, "_block", spy_on_block)
+    monkeypatch.setattr(chain, "_with_logs", spy_on_chain)
+    jax.clear_caches()
+    yield taken
+    jax.clear_caches()
+
+
+def test_penalties_and_hard_zeros_stay_on_the_fast_path_and_underflow_leaves_it(slow_paths):
+    def falls_back(*arguments, **options):
+        slow_paths.clear()
+        lsp.infer(*arguments, **options)
+        jax.effects_barrier()
+        return any(slow_paths)
+
+    unary, known = np.random.default_rng(0).normal(size=(30, 3)), np.where(np.arange(30) % 4, -1, 0)
+    for low in *LOWS, -np.inf:
+        assert not falls_back(*penalised_grid(low))
+        tags = np.array([[0, 0, low], [0, 0, 0], [0, 0, 0]])
+        assert not falls_back(lsp.chain(30, 3), {"unary": unary, "edges": tags}, known)
+    assert falls_back(*penalised_grid(-np.inf), temperature=0.01)
+    drifting = {
+        "unary": np.tile([0, -5.0, -5.0], (30, 1)),
+        "edges": np.where(np.eye(3), 0, -np.inf),
+    }
+    evidence = np.where(np.arange(30) == 29, 1, -1)
+    assert falls_back(lsp.chain(30, 3), drifting, evidence)
+    assert lsp.infer(lsp.chain(30, 3), drifting, evidence).log_partition == approx(-150)
+
+
+@pytest.mark.parametrize("low", [-1e6, -1e9])
+def test_huge_unaries_loosen_neither_the_bound_nor_the_proof(low):
+    for seed in range(10):
+        graph, rng = lsp.grid((5, 5), 3), np.random.default_rng(seed)
+        potentials = {name: rng.normal(size=shape) for name, shape in graph.shapes.items()}
+        potentials["unary"][::2, 1] = low
+        truth, best = lsp.exact(graph, potentials), lsp.decode(graph, potentials)
+        assert not best.optimal or best.score == approx(truth.score, abs=1e-4)
+        assert truth.score <= best.bound < truth.score + 3
+        assert truth.log_partition <= lsp.infer(graph, potentials).bound < truth.log_partition + 5
+
+
+@UNCONVERGED
+def test_optimal_and_the_gap_agree_on_a_large_image():
+    rng, graph = np.random.default_rng(0), lsp.grid((321, 481), 2)
+    signal = np.where(np.indices((321, 481))[1] < 200, 3.0, -3.0).ravel() + rng.normal(
+        size=321 * 481
+    )
+    potentials = {
+        "unary": 80 + np.outer(signal, [1, -1]),
+        **dict.fromkeys(graph.scopes, lsp.Potts(1.5)),
+    }
+    best = lsp.decode(graph, potentials)
+    assert best.score > 1.3e7 and best.optimal and best.gap == 0
+    assert 0 <= float(best.bound) - float(best.score) <= 4 * np.spacing(best.score)
+    early = lsp.decode(
+        graph, potentials | dict.fromkeys(graph.scopes, lsp.Potts(40.0)), solver=lsp.Solver(1)
+    )
+    assert not early.optimal and early.gap > 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_bound_of_a_long_chain_is_never_below_the_truth(seed):
+    table = np.log(np.random.default_rng(seed).dirichlet(np.ones(3), 3))
+    backwards = lsp.factor_graph([3] * 5000, {"edges": lsp.chain(5000, 3).scopes["edges"][::-1]})
+    for graph in lsp.chain(5000, 3), backwards:
+        assert np.log(3) <= lsp.infer(graph, {"edges": table}).bound < np.log(3) + 0.05
+
+
+def test_the_bound_covers_a_state_that_lags_for_thousands_of_steps():
+    unary, evidence = np.tile([0, -0.7], (4000, 1)), np.where(np.arange(4000) == 3999, 1, -1)
+    potentials = {"unary": unary, "edges": np.where(np.eye(2), 0, -np.inf)}
+    for query in lsp.infer, lsp.decode:
+        assert -2800 <= query(lsp.chain(4000, 2), potentials, evidence).bound < -2795
+
+
+def test_the_marginal_loss_of_a_confident_mistake_is_its_margin():
+    potentials = {"unary": np.array([[100.0, 0], [0, 0]])}
+    value, gradient = jax.value_and_grad(lsp.marginal_loss, 1)(lsp.chain(2, 2), potentials, [1, -1])
+    assert value == approx(100) and gradient["unary"][0].tolist() == [1, -1]
+    unary, labels = np.pad([[1e3, 0]], ((0, 3), (0, 0))), [1, -1, -1, -1]
+    for graph in lsp.factor_graph([2] * 4, {"e": [(1, 0), (1, 2)]}), lsp.grid((2, 2), 2):
+        for solver in lsp.Solver(unroll=10), lsp.Solver():
+            assert lsp.marginal_loss(graph, {"unary": unary}, labels, solver=solver) == approx(
+                1e3, rel=1e-5
+            )
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-2, 1e-3])
+def test_marginal_map_on_a_chain_is_exact_however_weak_the_scores(scale):
+    for seed in range(30):
+        model, hidden = (
+            oracles.path(seed),
+            ~np.isin(np.arange(5), [[1, 2, 3], [0, 1], [2, 3]][seed % 3]),
+        )
+        model.potentials = {name: scale * x for name, x in model.potentials.items()}
+        truth = special.logsumexp(model.scores(), axis=tuple(np.flatnonzero(hidden)))
+        best = lsp.decode(graph_of(model), model.potentials, hidden=hidden)
+        assert best.status == lsp.Status.OK
+        assert truth[tuple(np.asarray(best.labels)[~hidden])] == approx(
+            truth.max(), abs=1e-6, rel=0
+        )
+
+
+def test_each_warning_names_its_callers_line():
+    (graph, potentials), short = penalised_grid(0.0), lsp.Solver(1)
+    data = lsp.dataset(graph, np.zeros(1))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        first = inspect.currentframe().f_lineno + 1
+        lsp.infer(graph, potentials, solver=short)
+        lsp.infer(graph, potentials, solver=short)
+        lsp.decode(graph, potentials, solver=short)
+        lsp.loss(graph, potentials, np.zeros(36, int), solver=short)
+        lsp.predict(lambda w, _: w, potentials, data, solver=short)
+    assert [(w.filename, w.lineno) for w in caught] == [(__file__, first + i) for i in range(5)]
+
+
+def spoiled(make, seed):
+    """A model with penalties and offsets of any size from 1 to 1e30, as float32 holds them."""
+    model, rng = make(seed), np.random.default_rng(seed)
+    penalty, offset = 10 ** rng.uniform(0, [30, 30] if seed % 2 else [8, 6])
+    for name, x in model.potentials.items():
+        x[rng.random(x.shape) < rng.choice([0, 0.1, 0.4])] = -penalty
+        shifts = offset * rng.choice([-1, 0, 1], len(x)) * (rng.random() < 0.3)
+        model.potentials[name] = np.float32(x + shifts.reshape(-1, *[1] * (x.ndim - 1))).astype(
+            float
+        )
+    return model
+
+
+def sums_exactly(model):
+    """The model with each region's best score at 0, and the exact sum that this removes."""
+    tops = {name: np.zeros(len(x)) for name, x in model.potentials.items()}
+    for name, row, _, table in model.regions():
+        tops[name][row] = table.max()
+    for name, x in model.potentials.items():
+        model.potentials[name] = x - tops[name].reshape(-1, *[1] * (x.ndim - 1))
+    return math.fsum(np.concatenate(list(tops.values())))
+
+
+@SHAPES
+@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+def test_no_bound_and_no_proof_is_false_at_any_scale(make):
+    proved = 0
+    for seed in range(150):
+        model = spoiled(make, seed)
+        graph, given, temperature = (
+            graph_of(model),
+            dict(model.potentials),
+            [1.0, 0.1, 5.0][seed % 3],
+        )
+        offset, scores = sums_exactly(model), model.scores()
+        value, marginals = model.enumerate(temperature=temperature)
+        result, best = lsp.infer(graph, given, temperature=temperature), lsp.decode(graph, given)
+        assert float(result.bound) - offset >= value - 1e-12 * abs(offset), seed
+        assert float(best.bound) - offset >= scores.max() - 1e-12 * abs(offset), seed
+        assert result.status <= lsp.Status.NOT_CONVERGED.value >= best.status, seed
+        if best.optimal:
+            assert scores[tuple(best.labels)] == approx(scores.max(), abs=1e-4, rel=1e-5), seed
+        if graph.is_forest and abs(value) < 100:
+            assert_trees_close(result.marginals, marginals, 1e-3)
+        proved += bool(best.optimal)
+    assert proved > 100
+
+
+@SHAPES
+@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+def test_penalties_of_any_large_size_that_can_be_avoided_change_nothing(make):
+    for seed in range(40):
+        model, rng = make(seed), np.random.default_rng(seed)
+        allowed = np.array([rng.integers(count) for count in model.num_states])
+        spared = model.enumerate(allowed=allowed)[1]
+        forbidden = {
+            k: (rng.random(x.shape) < 0.3) & (spared[k] == 0) for k, x in model.potentials.items()
+        }
+        soft, hard = (
+            {k: np.where(forbidden[k], low, x) for k, x in model.potentials.items()}
+            for low in (-(10 ** rng.uniform(4, 30)), -np.inf)
+        )
+        graph, temperature = graph_of(model), [1.0, 0.1, 0.0][seed % 3]
+        ours, expected = (lsp.infer(graph, p, temperature=temperature) for p in (soft, hard))
+        assert ours.log_partition == approx(expected.log_partition, abs=1e-3), seed
+        assert ours.bound == approx(expected.bound, abs=1e-2), seed
+        assert lsp.decode(graph, soft).score == approx(lsp.decode(graph, hard).score, abs=1e-4), (
+            seed
+        )
+
+
+def test_a_penalty_that_must_be_paid_is_paid():
+    model = Model([2] * 4, {"edges": [(0, 1), (1, 2), (2, 3), (3, 0)]})
+    model.potentials["edges"][0, 0, 1], evidence = -1e4, np.array([0, 1, -1, -1])
+    result = lsp.infer(graph_of(model), model.potentials, evidence)
+    assert result.log_partition == approx(model.enumerate(allowed=evidence)[0], abs=0.3)
+    best = lsp.decode(graph_of(model), model.potentials, evidence)
+    assert best.score == approx(model.scores(allowed=evidence).max())
