@@ -12,7 +12,7 @@ import jax.extend
 import numpy as np
 import oracles
 import pytest
-from helpers import graph_of, grid_data, segmenter
+from helpers import graph_of, grid_data, segmenter, zeros
 from scipy import spatial
 
 import latentsp as lsp
@@ -145,3 +145,22 @@ def test_answers_hold_with_the_compilers_default_flags():
     subprocess.run(
         command, env=os.environ | {"XLA_FLAGS": "", "LATENTSP_DEFAULT_FLAGS": "1"}, check=True
     )
+
+
+def test_predictions_with_and_without_evidence_or_labels_share_a_program(compilations):
+    graph = lsp.grid((3, 3), 3)
+    inputs = np.random.default_rng(0).normal(size=(2, 9, 3))
+    labels, params = np.array([[0] + [-1] * 8] * 2), {k: v + 0.1 for k, v in zeros().items()}
+    lsp.predict_marginals(segmenter, params, lsp.dataset(graph, inputs))
+    data, before = lsp.dataset(graph, inputs, labels), len(compilations)
+    clamped = lsp.predict_marginals(segmenter, params, data, evidence=labels)
+    assert len(compilations) == before and clamped[0][0, 0] == pytest.approx(1)
+
+
+def test_a_large_irregular_graph_has_proper_colours_of_equal_load():
+    rng = np.random.default_rng(0)
+    edges = np.unique(np.sort(rng.integers(0, 3000, (6000, 2))), axis=0)
+    edges = edges[edges[:, 0] != edges[:, 1]]
+    skeleton = lsp.factor_graph([7] * 3000, {"edges": edges}).skeleton
+    assert np.diff(skeleton.colours[edges]).all()
+    assert skeleton.schedule.owners.size < 1.05 * edges.size

@@ -39,7 +39,7 @@ class Pass(NamedTuple):
 
     temperature: PerLane
     arithmetic: Scalar | None = None  # an `Arithmetic`; None for logs, which have derivatives
-    damping: PerLane | None = None  # the share of each old message that is kept
+    damping: PerLane | None = None  # the share of each old message that is kept; None if plain
 
 
 class Reading(NamedTuple):
@@ -122,10 +122,13 @@ def _scores_plus(plan: Plan, step: Scalar, values: OfSlots) -> OfMembers:
     return scores.at[owners].add(values, **IN_BOUNDS)
 
 
-def new_lambda(plan: Plan, step: Scalar, mus: OfSlots) -> OfSlots:
-    """λ_{r→p} = c_p / (c_r + Σ c_p) · (θ_r + Σ μ) − μ_{p→r}. A forbidden state stays forbidden."""
+def new_lambda(plan: Plan, step: Scalar, mus: OfSlots, totals: OfMembers) -> OfSlots:
+    """λ_{r→p} = c_p / (c_r + Σ c_p) · (θ_r + Σ μ) − μ_{p→r}, given the `totals` θ_r + Σ μ.
+
+    A forbidden state stays forbidden.
+    """
     owners, share = at_step((plan.schedule.owners, plan.share), step)
-    total = _scores_plus(plan, step, mus).at[owners].get(**IN_BOUNDS)
+    total = totals.at[owners].get(**IN_BOUNDS)
     return jnp.where(total > -jnp.inf, share[:, None] * finite(total) - mus, -jnp.inf)
 
 
@@ -170,23 +173,23 @@ def _replaced(array: Array, rows: Array, start: Scalar) -> Array:
 def take_step(
     plan: Plan, how: Pass, only_reads: Scalar | bool, step: Scalar, carry: tuple[Stored, Reading]
 ) -> tuple[Stored, Reading]:
-    """Compute one step's μ. Then update its λ or, if `only_reads`, add to the reading."""
+    """Compute one step's μ. Then update its λ or, if `only_reads`, add to the reading.
+
+    In a plain pass, which has no damping, `only_reads` is not traced.
+    """
     (lam, reading), width = carry, plan.share.shape[1]
     parts = (
         resize_states(mu(port, step, lam, how, plan.ordinary), lam.shape[1], 1)
         for port in plan.ports
     )
     mus = jnp.concatenate([lam[:0], *parts])
+    totals = _scores_plus(plan, step, mus)
 
     def stored(step: Scalar) -> OfSlots:
         return lax.dynamic_slice_in_dim(lam, step * width, width, allow_negative_indices=False)
 
     def updated() -> OfSlots:
-        new = new_lambda(plan, step, mus)
-        if how.damping is None:
-            return new
-        share = how.damping[None, None]
-        return jnp.where(new > -jnp.inf, (1 - share) * new + share * stored(step), new)
+        return new_lambda(plan, step, mus, totals)
 
     def read(turn: Scalar, so_far: Reading) -> Reading:
         # The turn is 0. Depending on it stops XLA from moving the work out of its loop.
@@ -195,16 +198,21 @@ def take_step(
         )
         return jax.tree.map(lambda every, own: _replaced(every, own, step), so_far, found)
 
-    if isinstance(only_reads, bool):
-        return (
-            (lam, read(jnp.int32(0), reading))
-            if only_reads
-            else (_replaced(lam, updated(), step * width), reading)
-        )
+    if how.damping is None:
+        if only_reads:
+            return lam, read(jnp.int32(0), reading)
+        return _replaced(lam, updated(), step * width), reading
+    share = how.damping[None, None]
+
+    def damped_or_kept() -> OfSlots:
+        new, old = updated(), stored(step)
+        new = jnp.where(new > -jnp.inf, (1 - share) * new + share * old, new)
+        return jnp.where(only_reads > 0, old, new)
+
     if lam.shape[-1] > 1:
-        new = jnp.where(only_reads > 0, stored(step), updated())
+        new = damped_or_kept()
     else:  # with one lane, XLA vectorises the update only if it is kept apart from the write
-        new = lax.switch(only_reads, [updated, lambda: stored(step)])
+        new = lax.cond((only_reads > 0) | (share > 0).any(), damped_or_kept, updated)
     lam = _replaced(lam, new, step * width)
     # A loop of one turn or none leaves the reading in place, where `cond` would copy it.
     return lam, lax.fori_loop(np.int32(0), only_reads, read, reading)

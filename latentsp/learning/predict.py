@@ -77,10 +77,10 @@ def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
 
 def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
     """One batch's evidence and hidden masks, in the bucket's shapes."""
-    if evidence is None and hidden is None:
-        return None, None
     size, states = bucket.graph(0).shapes[UNARY]
-    allowed = None if evidence is None else np.ones((len(batch), size, states), bool)
+    allowed = np.ones((len(batch), size, states), bool)
+    if evidence is None and hidden is None:  # a mask that allows everything shares their program
+        return allowed if is_concrete(batch) else None, None
     summed = None if hidden is None else np.zeros((len(batch), size), bool)
     graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
     examples = zip(
@@ -88,12 +88,18 @@ def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tu
     )
     for row, (index, graph_id, own) in enumerate(examples):
         graph = replace(graphs[graph_id], num_states=graphs[graph_id].num_states[:own])
-        if allowed is not None and evidence[index] is not None:
+        if evidence is not None and evidence[index] is not None:
             given = check_evidence(graph, evidence[index], f"evidence of example {index}")
             allowed[row, :own] = as_mask(given, states)
         if summed is not None and hidden[index] is not None:
             summed[row, :own] = check_hidden(graph, hidden[index])
     return allowed, summed
+
+
+def _unlabelled(bucket: Bucket) -> Dataset:
+    """Data sets with and without labels then share a program."""
+    batches = tuple(replace(batch, labels=None) for batch in bucket.batches)
+    return Dataset((replace(bucket, batches=batches, is_complete=False),))
 
 
 def _predict(
@@ -127,7 +133,7 @@ def _predict(
     for bucket, placed, own_masks in zip(data.buckets, dealt.buckets, masks, strict=True):
         settings = check_settings(bucket.graph(0), *options)
         results = _predict_bucket(
-            Dataset((placed,)), own_masks, params, settings, model, task, mesh
+            _unlabelled(placed), own_masks, params, settings, model, task, mesh
         )
         for batch, result in zip(bucket.batches, results, strict=True):
             values, status = sharding.collect(result, len(batch), mesh)
