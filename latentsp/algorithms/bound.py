@@ -79,7 +79,8 @@ def smooth_bound(model: Model, messages: tuple[Incoming, ...], ordinary: Scalar)
         moved = raised(moved, rows_at(roundings, family.children))
         return jnp.where(family.is_real, total, 0), jnp.where(marginal > -jnp.inf, moved, marginal)
 
-    rests, terms = raised(model.nodes, roundings), []
+    rests = raised(model.nodes, roundings)
+    terms: list[Array] = []
     for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
         own, returned = in_pieces(functools.partial(of_factors, kind), family, entries, lam)
         rests, terms = add_at(rests, family.children, returned), [*terms, own]

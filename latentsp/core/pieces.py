@@ -36,4 +36,4 @@ def in_pieces(function: Callable, *trees: Any) -> Any:
     # Any filling will do. One that depends on the last input is not allocated long before its use.
     filling = lax.stop_gradient(leaves[-1].ravel()[0])
     empty = jax.tree.map(lambda x: jnp.full((rows, *x.shape[1:]), filling, x.dtype), shapes)
-    return lax.scan(add_piece, empty, starts)[0]
+    return lax.scan(add_piece, empty, jnp.asarray(starts))[0]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -28,7 +29,8 @@ class Part(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _padded_chain(length: int, padded_length: int, states: int) -> Graph:
-    return pad_graphs([chain(length, states), chain(padded_length, states)])[0]
+    padded, _ = pad_graphs([chain(length, states), chain(padded_length, states)])
+    return replace(padded, is_one_of_many=True)  # even if it needed no padding
 
 
 def on_rungs(graphs: list[Graph], inputs: list[dict], evidence: list | None) -> Iterator[Part]:
