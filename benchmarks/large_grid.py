@@ -1,7 +1,8 @@
 """A million-variable Potts grid.
 
 16 labels and random unaries, through `infer` with all its results, each size in a new process. Time
-for a sweep is the difference between calls of 11 sweeps and of 1. Memory is the process's peak.
+for a sweep is the difference between calls of 21 sweeps and of 1, each the best of three. Memory is
+the process's peak.
 """
 
 from collections.abc import Iterator
@@ -20,10 +21,12 @@ def measure(side: int) -> list[str]:
         np.random.default_rng(0).standard_normal((side * side, 16), np.float32)
     )
     potentials = {"unary": unary, **dict.fromkeys(graph.scopes, lsp.Potts(1.0))}
-    _, one, eleven = (
-        timed(lsp.infer, graph, potentials, solver=lsp.Solver(n, 0.0))[1] for n in (1, 1, 11)
-    )
-    sweep = (eleven - one) / 10
+
+    def seconds(sweeps: int) -> float:
+        return timed(lsp.infer, graph, potentials, solver=lsp.Solver(sweeps, 0.0))[1]
+
+    one, many = np.min([[seconds(1), seconds(21)] for _ in range(3)], axis=0)
+    sweep = (many - one) / 20
     return [
         f"{side}×{side}",
         f"{building:.1f}",

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from latentsp.core.arrays import at_slots, at_step, namespace, resize
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, OfSlots, PerFactor, Scalar
+from latentsp.core.numerics import MAX_UNROLLED
 from latentsp.core.pytree import pytree, static
 from latentsp.core.semirings import LogDomain, Semiring, softmax
 from latentsp.factors.base import Factor, resize_states
@@ -99,7 +100,7 @@ class Tiles(Kernel):
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
         _, width, rows, *rest = entries.shape
-        if rows > MAX_UNROLLED_ROWS or isinstance(ring, LogDomain):
+        if rows > (MAX_UNROLLED if isinstance(ring, LogDomain) else MAX_UNROLLED_ROWS):
             return ring.total(ring.times(at_step(entries, step), inputs), 1)
 
         def row(j: int) -> Array:
