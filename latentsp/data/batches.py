@@ -59,6 +59,11 @@ class Dataset:
         return f"Dataset(examples={len(self)}, buckets={len(self.buckets)})"
 
 
+def check_dataset(data: Any) -> None:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
+
+
 def map_batches(function: Callable[..., Any], data: Dataset, *trees: Any) -> tuple[tuple, ...]:
     """`function(bucket, batch, ...)` for each batch, nested like the data set, as `trees` are."""
     return tuple(

@@ -101,7 +101,7 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
         }
     children, _ = _one_level(value)
     if isinstance(value, Graph):
-        children = children[: len(_GRAPH_FIELDS)]
+        children = [getattr(value, field) for field in _GRAPH_FIELDS]
     if any(item is value for item in children):
         raise TypeError(
             f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them"

@@ -48,6 +48,10 @@ class Criterion:
         """Scores that depend on the labels. They are made before the example is padded."""
         return ()
 
+    def without_extras(self) -> Self:
+        """What `term` needs. A user's function among the rest would make it compile again."""
+        return self
+
     def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
         """The messages to keep for an example, as zeros."""
         return NO_MESSAGES
@@ -80,6 +84,9 @@ class Program1(Criterion):
         """ℓ and ℓᶜ."""
         losses = self.task_loss, self.clamped_loss
         return tuple(loss.potentials(shapes, labels) if loss else {} for loss in losses)
+
+    def without_extras(self) -> Self:
+        return replace(self, task_loss=None, clamped_loss=None)
 
     def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
         zeros, none = zero_messages(graph, dtype), Messages({})

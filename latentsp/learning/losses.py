@@ -1,6 +1,5 @@
 """Losses for one example, to differentiate in anyone's training loop."""
 
-from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -13,7 +12,7 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import poison, report
 from latentsp.graphs.graph import Graph
-from latentsp.learning.criteria import Criterion, Example, Marginal, Program1, Term, check_program
+from latentsp.learning.criteria import Criterion, Example, Marginal, Term, check_program
 from latentsp.learning.task_loss import TaskLossArgument
 from latentsp.model.counting import CountingArgument
 from latentsp.model.evidence import as_mask, check_evidence
@@ -139,9 +138,8 @@ def _checked(
     free, clamped = (check_messages(graph, half) for half in messages or cold)
     extras = criterion.extra_potentials(graph.shapes, labels)
     labels = as_mask(labels, graph.max_states) if is_concrete(graph, labels) else labels
-    if isinstance(criterion, Program1):  # each new function would compile again
-        criterion = replace(criterion, task_loss=None, clamped_loss=None)
-    result = _term(criterion, Example(graph, potentials, labels, extras, (free, clamped)))
+    example = Example(graph, potentials, labels, extras, (free, clamped))
+    result = _term(criterion.without_extras(), example)
     report(result.status, where)
     return result
 

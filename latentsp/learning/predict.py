@@ -15,7 +15,7 @@ from latentsp.core.arrays import is_concrete, resize
 from latentsp.core.compiling import quick_jit
 from latentsp.core.status import report, worst
 from latentsp.data import sharding
-from latentsp.data.batches import Batch, Bucket, Dataset, map_batches
+from latentsp.data.batches import Batch, Bucket, Dataset, check_dataset, map_batches
 from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.fit import Fit
@@ -77,10 +77,12 @@ def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
 
 def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
     """One batch's evidence and hidden masks, in the bucket's shapes."""
+    if evidence is None and hidden is None and not is_concrete(batch):
+        return None, None
     size, states = bucket.graph(0).shapes[UNARY]
     allowed = np.ones((len(batch), size, states), bool)
     if evidence is None and hidden is None:  # a mask that allows everything shares their program
-        return allowed if is_concrete(batch) else None, None
+        return allowed, None
     summed = None if hidden is None else np.zeros((len(batch), size), bool)
     graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
     examples = zip(
@@ -112,8 +114,7 @@ def _predict(
     options: tuple,
     mesh: Mesh | None,
 ) -> list[np.ndarray]:
-    if not isinstance(data, Dataset):
-        raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
+    check_dataset(data)
     if isinstance(params, Fit):
         raise TypeError("expected parameters, not the whole result of train: pass fit.params")
     for name, values in {"evidence": evidence, "hidden": hidden}.items():

@@ -19,7 +19,7 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import not_differentiable, pytree
 from latentsp.core.status import Status, flag, poison, report, worst
 from latentsp.data import sharding
-from latentsp.data.batches import Dataset, map_batches
+from latentsp.data.batches import Dataset, check_dataset, map_batches
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import ModelFunction, takes_key
 from latentsp.graphs.graph import Graph
@@ -124,8 +124,7 @@ def _check_params(params: Any) -> Any:
 
 
 def _check_dataset(data: Any) -> None:
-    if not isinstance(data, Dataset):
-        raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
+    check_dataset(data)
     if data.buckets[0].batches[0].labels is None:
         raise ValueError("the data set has no labels to train on")
 
