@@ -80,6 +80,5 @@ def run(context: Context) -> Iterator[str]:
     yield (
         "The bound is finite and not below the truth, after one sweep and at the end, on "
         f"{sum(holds)} of {len(holds)} models. "
-        f"The default converges on {len(holds) - len(unconverged)}, and says that it did not on: "
-        f"{', '.join(unconverged) or 'none'}."
-    )
+        f"The default converges on {len(holds) - len(unconverged)}."
+    ) + "".join(f" It says that it did not on {name}." for name in unconverged)
