@@ -59,7 +59,8 @@ def test_the_single_step_takes_a_mesh_under_jit():
 
 def test_only_the_objective_its_status_and_the_gradient_cross_devices():
     trainer, data = lsp.Trainer(segmenter, mesh=mesh(4)), grid_data(hidden=0)
-    prepared = prepare(trainer, zeros(), data, trainer.init(zeros(), data))
+    run = prepare(trainer, zeros(), data, None, None, 1)
+    prepared = run.stepper, run.source, run.start
     program = jax.jit(loop.run, static_argnums=4).lower(*prepared, 1, 2).compile().as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", program)
     reduced = " ".join(re.findall(r"= (.*?) all-reduce\(", program))

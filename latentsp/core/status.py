@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     BAD_SCORES = 7
     BAD_LABELS = 8
     BAD_SETTING = 9
+    DIVERGED = 10
 
     @property
     def advice(self) -> str:
@@ -43,16 +44,18 @@ _ADVICE = {
         "did not converge: raise max_sweeps (or max_steps in training), or loosen the tolerance"
     ),
     Status.STALLED: (
-        "training stopped because no step lowers the objective while the messages have not "
-        'converged: raise sweeps_per_step or the temperature, or try counting="uniform"'
+        "training stopped short of an optimum, because no step lowers the objective: centre any "
+        "feature that varies little about a large value, or use float64; on a loopy graph, raise "
+        'sweeps_per_step or the temperature, or try counting="uniform"'
     ),
     Status.INTERRUPTED: "interrupted: this is the last finished step, and its state can resume",
     Status.NO_LABELLING: "no feasible labelling was found, although one may exist",
     Status.INFEASIBLE: "infeasible: the -inf scores and the evidence forbid every labelling",
     Status.NOT_FINITE: "the objective or its gradient is not finite: lower the learning rate",
     Status.BAD_SCORES: "the potentials hold NaN or +inf",
-    Status.BAD_LABELS: "a label or evidence value is out of range",
+    Status.BAD_LABELS: "a label or evidence value is out of range, or training has no label at all",
     Status.BAD_SETTING: "a temperature, counting number, weight or regularization is out of range",
+    Status.DIVERGED: "the objective ended far above its start: lower the learning rate",
 }
 
 
@@ -70,7 +73,7 @@ def worst(*statuses: HostOrDevice) -> HostOrDevice:
 
 
 def is_bad_input(status: HostOrDevice) -> HostOrDevice:
-    return status >= int(Status.BAD_SCORES)
+    return (status >= int(Status.BAD_SCORES)) & (status <= int(Status.BAD_SETTING))
 
 
 def poison(status: HostOrDevice, values: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from latentsp.data.batches import Dataset
+from latentsp.data.batches import Dataset, map_batches, with_batches
 from latentsp.data.bucketing import signature
 from latentsp.data.dataset import check_lengths, check_weights, dataset, example_input
 from latentsp.graphs.graph import Graph
@@ -34,12 +34,15 @@ class Chunked:
         inputs = [example_input(self.inputs, i) for i in filled]
         weights = np.pad(self.weights[ids], (0, size - len(ids)))
         try:
-            return dataset(graphs, inputs, [self.labels[i] for i in filled], weights)
+            data = dataset(graphs, inputs, [self.labels[i] for i in filled], weights)
         except ValueError as error:
             raise ValueError(
                 f"in the chunk that starts at example {ids[0]}, counting examples of its shape: "
                 f"{error}"
             ) from None
+        # With its own number, an example gets the random keys that it would get in memory.
+        numbers = np.array(filled, np.int32)
+        return with_batches(data, map_batches(lambda _, x: replace(x, ids=numbers[x.ids]), data))
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
         """The chunk size for each shape, from what the compiler says that a chunk needs."""

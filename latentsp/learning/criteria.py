@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from latentsp.algorithms.base import Problem, Solution
@@ -12,7 +13,7 @@ from latentsp.algorithms.settings import Settings, check_non_negative, check_set
 from latentsp.algorithms.solver import Solver
 from latentsp.algorithms.two_temperatures import hidden_nodes, sharpen
 from latentsp.core.arrays import is_concrete, resize
-from latentsp.core.axes import Axes, Scalar
+from latentsp.core.axes import Axes, HostOrDevice, Scalar
 from latentsp.core.pytree import pytree
 from latentsp.core.semirings import soft_maximum
 from latentsp.core.status import Status, flag, worst
@@ -25,6 +26,8 @@ from latentsp.model.potentials import Checked, add_potentials, has_bad_scores, w
 
 Pair = tuple[Messages, Messages]  # of the free problem and of the clamped one
 NO_MESSAGES = Messages({}), Messages({})
+TRAINING_SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
+MAX_EXTRA_SWEEPS = 2000
 
 
 class Example(NamedTuple):
@@ -41,6 +44,14 @@ class Term(NamedTuple):
     status: Scalar
 
 
+class Effort(NamedTuple):
+    """How hard one evaluation sweeps."""
+
+    factor: Scalar  # times the solvers' sweeps
+    is_cooled: Scalar  # the clamped problems get the free ones' sweeps, since neither can converge
+    is_lenient: Scalar  # to the square root of the tolerance, as in annealing
+
+
 class Criterion:
     """A subclass is a pytree of checked options. It must supply `at_temperature` and `term`."""
 
@@ -55,6 +66,13 @@ class Criterion:
     def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
         """The messages to keep for an example, as zeros."""
         return NO_MESSAGES
+
+    def needs_labels(self) -> HostOrDevice:
+        """Whether an example with no label has nothing to teach."""
+        return np.True_
+
+    def with_effort(self, effort: Effort) -> Self:
+        return self
 
     def at_temperature(self, temperature: Scalar) -> Self:
         raise NotImplementedError
@@ -95,6 +113,27 @@ class Program1(Criterion):
             zeros if self.free.algorithm.keeps_messages else none,
             zeros if keeps_clamped else none,
         )
+
+    def needs_labels(self) -> HostOrDevice:
+        has_function = any(
+            loss and callable(loss.rule) for loss in (self.task_loss, self.clamped_loss)
+        )
+        return self.free.counting.equals(self.clamped.counting) & (not has_function)
+
+    def with_effort(self, effort: Effort) -> Self:
+        def harder(settings: Settings) -> Settings:
+            solver = settings.solver
+            sweeps = jnp.where(effort.is_cooled, self.free.solver.max_sweeps, solver.max_sweeps)
+            more = jnp.minimum(sweeps, MAX_EXTRA_SWEEPS // effort.factor) * effort.factor
+            # A fixed number of sweeps shows nothing, so a check takes the usual tolerance.
+            is_fixed = (solver.tolerance == 0) & (effort.factor > 1)
+            tolerance = jnp.where(is_fixed, TRAINING_SOLVER.tolerance, solver.tolerance)
+            tolerance = jnp.where(effort.is_lenient, jnp.sqrt(tolerance), tolerance)
+            return replace(
+                settings, solver=Solver(jnp.maximum(more, sweeps), tolerance, solver.unroll)
+            )
+
+        return replace(self, free=harder(self.free), clamped=harder(self.clamped))
 
     def at_temperature(self, temperature: Scalar) -> Self:
         if self.hidden_temperature is not None:

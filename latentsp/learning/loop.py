@@ -1,34 +1,41 @@
-"""The loop of Program 2: ask the stepper, evaluate, tell the stepper."""
+"""Program 2: one step, and one loop round it for every optimizer and every source of examples."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from latentsp.core.arrays import full
 from latentsp.core.compiling import quick_jit
 from latentsp.core.pytree import select
 from latentsp.core.status import Status
-from latentsp.learning.objective import Evaluation, Store
-from latentsp.learning.steppers import Request, Stepper, Verdict
+from latentsp.learning.objective import Evaluation, Request, Store
+from latentsp.learning.stepper import Search, Stepper
+from latentsp.learning.survey import Survey
+
+
+class Kept(NamedTuple):
+    store: Store  # from which an evaluation started
+    visits: Store  # and those that it left; kept apart, so that a resumed run can repeat it
 
 
 class Progress(NamedTuple):
-    search: Any
-    store: Store  # the messages from which the current point was evaluated
-    visits: Store  # and those that the evaluation left, so that a resumed run can repeat it
+    search: Search
+    messages: Kept  # of the current weights
     first_step: Array
+    last_step: Array
     step: Array  # of the last value; one less than the first step until there is one
     value: Array
     is_finished: Array
     status: Any
 
     @classmethod
-    def before(cls, step: Array, search: Any) -> "Progress":
-        status = full((), Status.OK, jnp.int32)
-        return cls(search, (), (), step, step - 1, full((), 0), full((), False, bool), status)
+    def before(cls, step: Array, steps: int, search: Search, messages: Kept) -> "Progress":
+        ending = full((), False, bool), full((), Status.OK, jnp.int32)
+        return cls(search, messages, step, step + steps, step - 1, full((), 0), *ending)
 
 
 class DataEnded(Exception):
@@ -38,66 +45,111 @@ class DataEnded(Exception):
 class Source(Protocol):
     """Where the examples come from."""
 
-    def evaluate(self, request: Request, progress: Progress) -> tuple[Evaluation, Store, Store]:
-        """The objective at the request, the messages that it started from, and those it left."""
+    @property
+    def is_traceable(self) -> bool: ...
 
-    def along_a_line(self, stepper: Stepper, progress: Progress) -> Callable | None:
-        """The objective as optax's line searches take it, if they can call this source."""
+    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
+        """The objective on this step's examples, and the messages after it."""
+
+    def survey(self, params: Any, probes: int) -> Survey: ...
+
+    def has_labels(self) -> Any:
+        """False only if it is known that no example has anything to teach."""
 
 
-_ask = jax.jit(lambda stepper, search: stepper.ask(search, None))
+def program2(ask: Callable, stepper: Stepper, source: Source, progress: Progress) -> Progress:
+    """One turn of paper A's Program 2. It begins with step 3, which needs the last turn's b − d."""
+    # Step 3: optax moves w against the gradient.
+    search, request = ask(stepper, source, progress)
+    # Steps 1 and 2: at that w, solve the clamped problems for d, and sweep λ for b.
+    evaluation, messages = source.evaluate(request, progress.messages, progress.step + 1)
+    # The default guard keeps the move only if it lowered the objective.
+    return _tell(stepper, progress._replace(search=search), request, evaluation, messages)
+
+
+def _ask(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, Request]:
+    """Offer the optimizer the last step's objective, with the evaluation's own gradient."""
+
+    def evaluate(params: Any) -> Evaluation:
+        with jax.disable_jit(False):
+            request = Request(params, stepper.guard.temperature)
+            return source.evaluate(request, progress.messages, progress.step)[0]
+
+    @jax.custom_jvp
+    def objective(params: Any) -> Array:
+        return evaluate(params).value
+
+    @objective.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        value, gradient, _ = evaluate(primals[0])
+        return value, optax.tree.vdot(*optax.tree.cast((gradient, tangents[0]), value.dtype))
+
+    return stepper.ask(progress.search, objective)
 
 
 @jax.jit
 def _tell(
-    stepper: Stepper, progress: Progress, request: Request, result: tuple
-) -> tuple[Progress, Verdict]:
-    evaluation, *messages = result
-    search, verdict = stepper.tell(progress.search, request, evaluation)
-    if verdict.keeps_messages is not True:
-        messages = select(verdict.keeps_messages, messages, [progress.store, progress.visits])
-    step = progress.step + verdict.has_value.astype(jnp.int32)
-    value = jnp.where(verdict.has_value, verdict.value, progress.value)
-    ending = verdict.is_finished, verdict.status
-    return Progress(
-        search, messages[0], messages[1], progress.first_step, step, value, *ending
-    ), verdict
+    stepper: Stepper, progress: Progress, request: Request, evaluation: Evaluation, messages: Kept
+) -> Progress:
+    is_last = progress.step + 1 >= progress.last_step
+    search, value, verdict = stepper.tell(progress.search, request, evaluation, is_last)
+    if stepper.guard.may_reject:
+        messages = select(verdict.is_accepted, messages, progress.messages)
+    return progress._replace(
+        search=search,
+        messages=messages,
+        step=progress.step + verdict.has_value.astype(jnp.int32),
+        value=jnp.where(verdict.has_value, value, progress.value),
+        is_finished=verdict.is_finished,
+        status=verdict.status,
+    )
 
 
-def one_evaluation(
-    stepper: Stepper, source: Source, progress: Progress
-) -> tuple[Progress, Verdict]:
-    line = source.along_a_line(stepper, progress)
-    request = stepper.ask(progress.search, line) if line else _ask(stepper, progress.search)
-    return _tell(stepper, progress, request, source.evaluate(request, progress))
-
-
-def _is_unfinished(progress: Progress, last_step: Any) -> Array:
-    return ~progress.is_finished & (progress.step < last_step)
+def _is_unfinished(progress: Progress, goal: Any) -> Array:
+    return ~progress.is_finished & (progress.step < goal)
 
 
 @quick_jit("capacity")
 def run(
-    stepper: Stepper, source: Source, progress: Progress, last_step: Array, capacity: int
+    stepper: Stepper, source: Source, progress: Progress, goal: Array, capacity: int
 ) -> tuple[Progress, Array]:
-    """Go on until `last_step` has its value. Returns the new values, at most `capacity`."""
+    """Go on until step `goal` has its value. Returns the new values, at most `capacity`."""
 
     def turn(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        new, verdict = one_evaluation(stepper, source, carry[0])
-        return new, carry[1].at[carry[0].step - progress.step].set(verdict.value)
+        new = program2(_ask, stepper, source, carry[0])
+        return new, carry[1].at[carry[0].step - progress.step].set(new.value)
 
     start = progress, jnp.zeros(capacity, float)
-    return lax.while_loop(lambda carry: _is_unfinished(carry[0], last_step), turn, start)
+    return lax.while_loop(lambda carry: _is_unfinished(carry[0], goal), turn, start)
 
 
-def step_on_host(
-    stepper: Stepper, source: Source, progress: Progress
-) -> tuple[Progress, list[Array]]:
-    """`run` for one step, with data that the host must fetch or sum."""
-    goal = int(progress.step) + 1
-    try:
-        while _is_unfinished(progress, goal):
-            progress, _ = one_evaluation(stepper, source, progress)
-    except DataEnded:
-        return progress._replace(is_finished=full((), True, bool)), []
-    return progress, [progress.value]
+_ask_alone = jax.jit(lambda stepper, search: stepper.ask(search, None))
+
+
+def _calls_objective(stepper: Stepper, search: Search) -> bool:
+    calls = []
+    jax.eval_shape(lambda x: stepper.propose(x, lambda _: calls.append(1) or x.value), search)
+    return bool(calls)
+
+
+def stretches(stepper: Stepper, source: Source, start: Progress, capacity: int) -> Callable:
+    """`run` as a function of the progress and the goal, even if the host must fetch or sum the data.
+
+    The host then takes one step a call, and runs a line search's own loop in Python.
+    """
+    if source.is_traceable:
+        return lambda progress, goal: run(stepper, source, progress, goal, capacity)
+    ask: Callable = lambda stepper, _, progress: _ask_alone(stepper, progress.search)  # noqa: E731
+    if _calls_objective(stepper, start.search):
+        ask = jax.disable_jit()(_ask)
+
+    def one_step(progress: Progress, _: Array) -> tuple[Progress, list[Array]]:
+        goal = int(progress.step) + 1
+        try:
+            while _is_unfinished(progress, goal):
+                progress = program2(ask, stepper, source, progress)
+        except DataEnded:
+            return progress._replace(is_finished=full((), True, bool)), []
+        return progress, [progress.value]
+
+    return one_step

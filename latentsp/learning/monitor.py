@@ -12,8 +12,7 @@ from latentsp.core.status import Status
 from latentsp.learning import loop
 from latentsp.learning.fit import Fit
 from latentsp.learning.loop import Progress, Source
-from latentsp.learning.sources import InMemory
-from latentsp.learning.steppers import Stepper
+from latentsp.learning.stepper import Stepper
 
 # Outside jit, the loop returns to the host to notice Ctrl-C and show progress. Each return copies
 # the state and allocates anew, so stretches grow to this share of the run, within these seconds.
@@ -71,7 +70,10 @@ def supervise(
     shows_progress: bool,
 ) -> Fit:
     """Run in stretches, with the checks between them. Their lengths do not affect the result."""
-    start = int(progress.first_step)
+    start, advance = (
+        int(progress.first_step),
+        loop.stretches(stepper, source, progress, MAX_STRETCH),
+    )
     values = np.zeros(max_steps + 1, progress.value.dtype)
     done, stretch, status, first = -1, 1, None, time.perf_counter()
 
@@ -92,10 +94,7 @@ def supervise(
             if stopping or callback:
                 goal = min(goal, (done // check_every + 1) * check_every)
             began = time.perf_counter()
-            if isinstance(source, InMemory):
-                pending = loop.run(stepper, source, progress, np.int32(start + goal), MAX_STRETCH)
-            else:
-                pending = loop.step_on_host(stepper, source, progress)
+            pending = advance(progress, np.int32(start + goal))
             progress, done = pending[0], absorb(*pending)
             now = time.perf_counter()
             is_quick = now - began < np.clip(STRETCH_SHARE * (now - first), *STRETCH_SECONDS)
@@ -104,8 +103,9 @@ def supervise(
             is_check = done % check_every == 0 or done == max_steps or progress.is_finished
             if is_check and int(progress.status) < Status.INFEASIBLE:
                 is_stale = stopping and stopping.should_stop(progress.search.params)
-                if (callback and done > 0 and callback(fit())) or is_stale:
-                    status = Status.OK
+                if callback and done > 0 and callback(fit()):
+                    status = Status(int(progress.status))
+                status = Status.OK if is_stale else status
     except KeyboardInterrupt:
         progress, done, status = pending[0], absorb(*pending), Status.INTERRUPTED
         if callback and done > 0:

@@ -9,18 +9,25 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from latentsp.core.arrays import SKIP_PADDING
+from latentsp.core.arrays import SKIP_PADDING, namespace, to_host
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import Status, flag, worst
 from latentsp.data import minibatch, sharding
 from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
 from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import Graph
-from latentsp.learning.criteria import NO_MESSAGES, Criterion, Example, Term
-from latentsp.model.evidence import pad_labels
+from latentsp.learning.criteria import NO_MESSAGES, Criterion, Effort, Example, Term
+from latentsp.model.evidence import as_mask, pad_labels
 from latentsp.model.potentials import pad_checked
 
 Store = tuple[tuple[Any, ...], ...]  # for each batch of each bucket, its examples' messages
+
+
+class Request(NamedTuple):
+    params: Any
+    temperature: Array
+    effort: Effort | None = None
 
 
 class Evaluation(NamedTuple):
@@ -59,6 +66,20 @@ class Objective:
 
         return map_batches(zeros, data)
 
+    def has_labels(self, data: Dataset) -> HostOrDevice:
+        """Whether any example has something to teach."""
+        found = []
+        for bucket, criterion in to_host(tuple(zip(data.buckets, self.criteria, strict=True))):
+            found.append(~criterion.needs_labels())
+            for batch in bucket.batches:
+                xp, states = namespace(bucket), bucket.graphs.max_states
+                counts = xp.atleast_2d(bucket.graphs.num_states)[batch.graph_ids]
+                allowed = as_mask(batch.labels, states)
+                counts = counts[:, : allowed.shape[1], None]
+                is_ruled_out = ~allowed & (np.arange(states, dtype=np.int32)[None, None] < counts)
+                found.append((is_ruled_out.any((1, 2)) & (batch.weights != 0)).any())
+        return namespace(found).array(found).any()
+
     def no_visits(self, data: Dataset, store: Store) -> Store:
         """Visits that change nothing when they are stored."""
         if self.batch_size is None:
@@ -92,16 +113,17 @@ class Objective:
         self,
         data: Dataset,
         store: Store,
-        params: Any,
-        temperature: Array,
+        request: Request,
         key: Array | None,
         step: Array,
     ) -> tuple[Evaluation, Store]:
         """The value and gradient on this step's examples, and the visits to them."""
 
         def local(data: Dataset, store: Store, common: tuple) -> tuple[Store, Evaluation]:
-            criteria, params, temperature, key, step = common
+            criteria, (params, temperature, effort), key, step = common
             criteria = tuple(criterion.at_temperature(temperature) for criterion in criteria)
+            if effort is not None:
+                criteria = tuple(criterion.with_effort(effort) for criterion in criteria)
             rows = map_batches(lambda *_: None, data)
             if self.batch_size is not None:
                 data, store, rows = self._choose(data, store, jax.random.fold_in(key, 0), step)
@@ -116,7 +138,7 @@ class Objective:
             visits = map_batches(lambda _, __, *visit: Visit(*visit), data, rows, messages)
             return visits, Evaluation(value, gradient, status)
 
-        common = self.criteria, params, temperature, key, step
+        common = self.criteria, request, key, step
         visits, evaluation = sharding.spread(local, self.mesh, data)(data, store, common)
         return evaluation, visits
 

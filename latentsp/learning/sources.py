@@ -1,150 +1,144 @@
 """Where examples come from: memory, chunks or a stream, in one process or summed over several."""
 
+import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.sharding import Mesh
 
+from latentsp.core.arrays import full
+from latentsp.core.compiling import quick_jit
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status
 from latentsp.data import sharding
 from latentsp.data.batches import Dataset
 from latentsp.data.chunks import Chunked
-from latentsp.learning.loop import DataEnded, Progress, Source
-from latentsp.learning.objective import Evaluation, Objective, Store
-from latentsp.learning.steppers import Request, Stepper
+from latentsp.learning.loop import DataEnded, Kept, Source
+from latentsp.learning.objective import Evaluation, Objective, Request
+from latentsp.learning.survey import Survey, survey
 
-Result = tuple[Evaluation, Store, Store]
+NONE_KEPT = Kept((), ())
+_survey = quick_jit("probes")(survey)
 
 
 @pytree
 class InMemory:
-    """One data set, placed on the devices. Only this source can be traced."""
+    """One data set, placed on the devices."""
 
     objective: Objective
     data: Dataset
     seed: Array | None  # a random key's data; None turns dropout off
 
-    def _at(
-        self, store: Store, params: Any, temperature: Array, step: Array
-    ) -> tuple[Evaluation, Store]:
+    is_traceable: ClassVar[bool] = True
+
+    @jax.jit
+    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
+        objective, data = self.objective, self.data
         key = (
             None if self.seed is None else jax.random.wrap_key_data(self.seed, impl="threefry2x32")
         )
-        store = store or self.objective.cold_store(self.data)
-        return self.objective.evaluate(self.data, store, params, temperature, key, step)
-
-    @jax.jit
-    def evaluate(self, request: Request, progress: Progress) -> Result:
-        store = progress.store and self.objective.remember(
-            self.data, progress.store, progress.visits
+        store = messages.store and objective.remember(data, *messages)
+        evaluation, visits = objective.evaluate(
+            data, store or objective.cold_store(data), request, key, step
         )
-        evaluation, visits = self._at(store, request.params, request.temperature, progress.step + 1)
-        return evaluation, store, store and visits
+        return evaluation, Kept(store, store and visits)
 
     @jax.jit
-    def value(self, params: Any, temperature: Array) -> Array:
+    def value(self, request: Request) -> Array:
         """From fresh messages. The gradient is compiled out."""
-        return self._at((), params, temperature, jnp.int32(0))[0].value
+        return self.evaluate(request, NONE_KEPT, jnp.int32(0))[0].value
 
-    def along_a_line(self, stepper: Stepper, progress: Progress) -> Callable | None:
-        """The last step's objective, with the evaluation's own gradient."""
+    def survey(self, params: Any, probes: int) -> Survey:
+        return _survey(self.objective, self.data, params, probes)
 
-        def evaluate(params: Any) -> Evaluation:
-            return self._at(progress.store, params, stepper.temperature, progress.step)[0]
-
-        @jax.custom_jvp
-        def value(params: Any) -> Array:
-            return evaluate(params).value
-
-        @value.defjvp
-        def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-            result = evaluate(primals[0])
-            slopes = jax.tree.map(
-                lambda g, d: (g * d).sum().astype(float), result.gradient, tangents[0]
-            )
-            return result.value, jax.tree.reduce(jnp.add, slopes)
-
-        return value
-
-
-def folded(seed: Array, number: int) -> Array:
-    """The data of a key of its own for each number."""
-    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
-    return jax.random.key_data(jax.random.fold_in(key, number))
-
-
-class _OnHost:
-    def along_a_line(self, stepper: Stepper, progress: Progress) -> Callable | None:
-        return None
+    def has_labels(self) -> Any:
+        return self.objective.has_labels(self.data)
 
 
 @dataclass
-class _InParts(_OnHost):
-    place: Callable[[Dataset, Array | None], InMemory]  # with messages that start afresh
-    seed: Array
-
-    def _sum(self, parts: Iterable[Dataset], request: Request, progress: Progress) -> Result:
-        total = None
-        for index, part in enumerate(parts):
-            new, _, _ = self.place(part, folded(self.seed, index)).evaluate(request, progress)
-            if total is not None:
-                value, gradient = jax.tree.map(jnp.add, total[:2], new[:2])
-                new = Evaluation(value, gradient, jnp.maximum(total.status, new.status))
-            total = jax.block_until_ready(new)  # or chunks would pile up ahead of the device
-            del part
-        assert total is not None
-        return total, (), ()
-
-
-@dataclass
-class Chunks(_InParts):
+class Chunks:
+    place: Callable[[Dataset], InMemory]  # with messages that start afresh
     data: Chunked
-    sizes: list[int] = field(default_factory=list)  # for each shape; chosen at the first evaluation
+    params: Any  # any of the right shapes
+    sizes: list[int] = field(default_factory=list)  # for each shape; chosen at the first pass
 
-    def evaluate(self, request: Request, progress: Progress) -> Result:
-        def bytes_needed(part: Dataset) -> int:
-            program = InMemory.evaluate.lower(self.place(part, self.seed), request, progress)  # type: ignore[attr-defined]
-            use = program.compile().memory_analysis()
-            assert use is not None
-            # The inputs exist three times: as read, as stacked, and on the device.
-            return (
-                3 * use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-            )
+    is_traceable: ClassVar[bool] = False
 
-        self.sizes = self.sizes or self.data.plan(bytes_needed)
-        return self._sum(self.data.read(self.sizes), request, progress)
+    def _bytes_needed(self, part: Dataset) -> int:
+        arguments = self.place(part), Request(self.params, full((), 1)), NONE_KEPT, np.int32(0)
+        use = InMemory.evaluate.lower(*arguments).compile().memory_analysis()  # type: ignore[attr-defined]
+        # The inputs exist three times: as read, as stacked, and on the device.
+        return 3 * use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+
+    def _parts(self) -> Iterator[InMemory]:
+        self.sizes = self.sizes or self.data.plan(self._bytes_needed)
+        return map(self.place, self.data.read(self.sizes))
+
+    def _total(self, of_part: Callable[[InMemory], Any], combine: Callable) -> Any:
+        # Waiting for each result stops chunks from piling up ahead of the device.
+        results = map(jax.block_until_ready, map(of_part, self._parts()))
+        return functools.reduce(combine, results)
+
+    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
+        def combine(a: Evaluation, b: Evaluation) -> Evaluation:
+            value, gradient = optax.tree.add(a[:2], b[:2])
+            return Evaluation(value, gradient, jnp.maximum(a.status, b.status))
+
+        return self._total(
+            lambda part: part.evaluate(request, NONE_KEPT, step)[0], combine
+        ), messages
+
+    def survey(self, params: Any, probes: int) -> Survey:
+        return self._total(lambda part: part.survey(params, probes), optax.tree.add)
+
+    def has_labels(self) -> bool:
+        return any(map(InMemory.has_labels, self._parts()))
 
 
 @dataclass
-class Stream(_InParts):
+class Stream:
+    place: Callable[[Dataset], InMemory]
     data: Iterator[Dataset]
+    latest: tuple[int, InMemory] | None = None  # a step and its examples, for line searches
+    has_seen_labels: bool = False
 
-    def evaluate(self, request: Request, progress: Progress) -> Result:
-        if (part := next(self.data, None)) is not None:
-            return self._sum([part], request, progress)
-        if progress.step < progress.first_step:
-            raise ValueError("the iterator gave no data set")
-        raise DataEnded
+    is_traceable: ClassVar[bool] = False
+
+    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
+        if self.latest is None or self.latest[0] != step:
+            if (part := next(self.data, None)) is None:
+                raise DataEnded if self.latest else ValueError("the iterator gave no data set")
+            self.latest = int(step), self.place(part)
+            self.has_seen_labels = self.has_seen_labels or self.latest[1].has_labels()
+        return self.latest[1].evaluate(request, NONE_KEPT, step)
+
+    def survey(self, params: Any, probes: int) -> Survey:
+        raise NotImplementedError("a stream can be read only once")
+
+    def has_labels(self) -> bool:
+        return self.has_seen_labels or self.latest is None
 
 
 @dataclass
-class AcrossProcesses(_OnHost):
+class AcrossProcesses:
     """Each process evaluates its own examples, and one all-reduce sums the results."""
 
     own: Source
     mesh: Mesh
 
-    def check_agreement(self, progress: Progress) -> None:
+    is_traceable: ClassVar[bool] = False
+
+    def check_agreement(self, params: Any, step: int) -> None:
         """Each process steps its own copy of the parameters, so all must start from one point."""
-        leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(progress.search.params))
-        own = int(progress.first_step), zlib.crc32(b"".join(leaves)) >> 1
+        leaves = (np.asarray(x).tobytes() for x in jax.tree.leaves(params))
+        own = step, zlib.crc32(b"".join(leaves)) >> 1
         ranks = sorted({device.process_index for device in self.mesh.devices.flat})
         table = np.outer(np.equal(ranks, jax.process_index()), own).astype(np.int32)
         steps, checksums = np.asarray(sharding.sum_over_processes(table, self.mesh)).T.tolist()
@@ -154,12 +148,12 @@ class AcrossProcesses(_OnHost):
                 "the same parameters, or load the newest checkpoint in every one"
             )
 
-    def evaluate(self, request: Request, progress: Progress) -> Result:
+    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
         has_ended = False
         try:
-            own, store, visits = self.own.evaluate(request, progress)
+            own, messages = self.own.evaluate(request, messages, step)
         except DataEnded:  # the others wait for this process's part of the sum
-            own, has_ended = Evaluation(progress.value, request.params, progress.status), True
+            own, has_ended = Evaluation(full((), 0), request.params, np.int32(0)), True
         votes = np.append(np.arange(len(Status)) == int(own.status), has_ended).astype(
             own.value.dtype
         )
@@ -169,4 +163,10 @@ class AcrossProcesses(_OnHost):
         if votes[-1]:
             raise DataEnded
         total = Evaluation(value, gradient, np.flatnonzero(votes)[-1].astype(np.int32))
-        return sharding.replicate(total, sharding.local_mesh(self.mesh)), store, visits
+        return sharding.replicate(total, sharding.local_mesh(self.mesh)), messages
+
+    def survey(self, params: Any, probes: int) -> Survey:
+        return sharding.sum_over_processes(self.own.survey(params, probes), self.mesh)
+
+    def has_labels(self) -> bool:
+        return bool(sharding.sum_over_processes(np.int32(self.own.has_labels()), self.mesh))

@@ -1,28 +1,40 @@
 """What training needs in order to go on, and how it is put back into a run."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax import Array
 
 from latentsp.core.arrays import as_array, is_concrete, to_host
-from latentsp.core.pytree import pytree
+from latentsp.core.pytree import pytree, static
 from latentsp.core.status import warn
 from latentsp.data.batches import Dataset
 from latentsp.graphs import version1
+from latentsp.learning import optimizers
 from latentsp.learning.objective import Store
 
 
 @pytree
 class TrainState:
-    """All that training needs to go on, apart from the parameters. Only `step` is public."""
+    """All that training needs to go on, apart from the parameters.
+
+    Only `step` and `optimizer_state` are public.
+    """
 
     step: Array
     key: Array  # raw key data
     optimizer: tuple[Array, ...]  # flat, so that a file of any optimizer's state needs no classes
     messages: tuple[Array, ...]  # flat too; each is (examples, factors, positions, states)
+    kind: str = static(default="")  # the optimizer's name; the first release did not store it
+
+    def optimizer_state(self, optimizer: optax.GradientTransformation, params: Any) -> Any:
+        """The state of the `optimizer` that trained these `params`, in optax's own classes."""
+        template = jax.eval_shape(functools.partial(optimizers.init, optimizer), params)
+        return saved_optimizer(self, template, optimizers.name_of(optimizer))
 
 
 def refill(template: Any, leaves: Sequence[Any]) -> Any:
@@ -32,6 +44,16 @@ def refill(template: Any, leaves: Sequence[Any]) -> Any:
         return None
     pairs = zip(leaves, expected, strict=True)
     return jax.tree.unflatten(structure, [as_array(new, old.dtype) for new, old in pairs])
+
+
+def saved_optimizer(state: TrainState, template: Any, kind: str) -> Any:
+    if state.kind not in ("", kind):
+        raise ValueError(f"the state comes from another optimizer: {state.kind}, not {kind}")
+    if (memory := refill(template, state.optimizer)) is None:
+        raise ValueError(
+            "the state comes from another optimizer, or from parameters of other shapes"
+        )
+    return memory
 
 
 def _from_version1(data: Dataset, store: Store, leaves: Sequence[Any]) -> list[np.ndarray]:

@@ -9,21 +9,24 @@ from jax import Array
 from jax.sharding import Mesh
 
 from latentsp.algorithms.solver import Solver
-from latentsp.core.arrays import full, is_concrete
-from latentsp.core.status import report
+from latentsp.core.arrays import as_array, is_concrete, to_host
+from latentsp.core.axes import HostOrDevice
+from latentsp.core.status import Status, flag, report, worst
 from latentsp.data import sharding
 from latentsp.data.batches import Dataset
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import ModelFunction
 from latentsp.learning import loop
 from latentsp.learning.fit import Fit, make_fit
-from latentsp.learning.loop import Progress
+from latentsp.learning.guards import EveryStep
+from latentsp.learning.loop import Progress, Source
 from latentsp.learning.monitor import EarlyStopping, supervise
-from latentsp.learning.sources import InMemory
+from latentsp.learning.objective import Request
+from latentsp.learning.outcome import judged
 from latentsp.learning.state import TrainState
-from latentsp.learning.steppers import Stepper
+from latentsp.learning.stepper import Stepper
 from latentsp.learning.task_loss import TaskLossArgument
-from latentsp.learning.trainer import Trainer, conclude, first_state, placed_afresh, prepare
+from latentsp.learning.trainer import Trainer, is_noisy, placed_afresh, prepare
 from latentsp.model.counting import CountingArgument
 
 
@@ -56,6 +59,7 @@ def train(
     callback: Callable[[Fit], bool | None] | None = None,
     check_every: int = 10,
     progress: bool = False,
+    l1: Any = 0.0,
 ) -> Fit:
     """Minimise Program 1: (C / p) ‖w‖_p^p plus the weighted sum of the examples' `loss`.
 
@@ -115,38 +119,72 @@ def train(
         criterion=criterion,
         keep_messages=keep_messages,
         tolerance=tolerance,
+        l1=l1,
     )
-    start = first_state(trainer, params, data, key) if state is None else state
-    stepper, source, ready = prepare(trainer, params, data, start)
+    run = prepare(trainer, params, data, state, key, max_steps)
+    stepper, source, reached = run.stepper, run.source, run.start
+    has_labels = _check_labels(source)
 
-    def fit_so_far(reached: Progress, values: Any, losses: Any = ()) -> Fit:
-        return make_fit(reached, *conclude(trainer, stepper, data, start, reached), values, losses)
+    def fit_so_far(progress: Progress, values: Any, losses: Any = ()) -> Fit:
+        nonlocal reached
+        reached, (state, status) = progress, run.conclude(progress)
+        status = worst(to_host(status), flag(~has_labels, Status.BAD_LABELS))
+        return make_fit(progress, state, status, values, losses)
 
-    if is_concrete(stepper, source, ready):
+    if is_concrete(stepper, source, run.start):
         stopping = None
         if validation is not None:
             stopping = EarlyStopping(_held_out_loss(trainer, validation, stepper), patience)
         checks = stopping, callback, check_every, progress
-        fit = supervise(stepper, source, ready, fit_so_far, max_steps, *checks)
-    elif not isinstance(source, InMemory) or validation is not None or callback or progress:
+        fit = supervise(stepper, source, run.start, fit_so_far, max_steps, *checks)
+    elif not source.is_traceable or validation is not None or callback or progress:
         raise ValueError(
             "streams, several processes, validation, callbacks and progress need the host: call "
             "train outside jit and vmap"
         )
     else:
-        fit = fit_so_far(
-            *loop.run(stepper, source, ready, ready.first_step + max_steps, max_steps + 1)
+        fit = fit_so_far(*loop.run(stepper, source, run.start, run.start.last_step, max_steps + 1))
+    if isinstance(data, Iterator):
+        _check_labels(source)
+    has_budget = isinstance(stepper.guard, EveryStep)
+    if has_budget:
+        fit = judged(
+            fit,
+            stepper,
+            source,
+            reached.search,
+            as_array(tolerance, float),
+            is_noisy(trainer, data),
         )
-    report(fit.status, "train")
+    # A run that stops where the caller said it should needs no warning.
+    is_as_asked = (
+        is_concrete(fit)
+        and int(fit.status) == Status.NOT_CONVERGED
+        and (has_budget or int(fit.steps) < max_steps)
+    )
+    if not is_as_asked:
+        report(fit.status, "train")
     return fit
 
 
+def _check_labels(source: Source) -> HostOrDevice:
+    if is_concrete(has_labels := source.has_labels()) and not has_labels:
+        raise ValueError(
+            "there is nothing to learn from: every label is unknown, or belongs to an example of "
+            "weight 0"
+        )
+    return as_array(has_labels)
+
+
 def _held_out_loss(trainer: Trainer, data: Dataset, stepper: Stepper) -> Callable[[Any], float]:
-    """The mean loss of these examples, with no regulariser and no dropout."""
-    source, mesh = placed_afresh(trainer, data, None), trainer.mesh
+    """The weighted mean loss of these examples, with no regulariser and no dropout."""
+    source, mesh = placed_afresh(trainer, None, data), trainer.mesh
+    weight = sum(np.sum(batch.weights) for bucket in data.buckets for batch in bucket.batches)
+    if not weight > 0:
+        raise ValueError("every validation example has weight 0")
 
     def mean_loss(params: Any) -> float:
-        sums = source.value(params, stepper.temperature), full((), len(data))
+        sums = source.value(Request(params, stepper.guard.temperature)), as_array(weight, float)
         if mesh is not None and mesh.is_multi_process:
             sums = sharding.sum_over_processes(sums, mesh)
         return float(sums[0]) / float(sums[1])

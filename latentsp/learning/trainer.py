@@ -23,20 +23,21 @@ from latentsp.data.batches import Dataset, check_dataset, map_batches
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import ModelFunction, takes_key
 from latentsp.graphs.graph import Graph
-from latentsp.learning import loop
-from latentsp.learning.criteria import Criterion, Marginal, check_program
-from latentsp.learning.lbfgs import Lbfgs
-from latentsp.learning.loop import Progress, Source
+from latentsp.learning import default, loop, optimizers
+from latentsp.learning.criteria import TRAINING_SOLVER, Criterion, Marginal, check_program
+from latentsp.learning.descent import Descent
+from latentsp.learning.guards import EveryStep
+from latentsp.learning.lbfgs import LBFGS
+from latentsp.learning.loop import Kept, Progress, Source
 from latentsp.learning.losses import TRUNCATED
 from latentsp.learning.objective import Objective
 from latentsp.learning.penalty import check_penalty
-from latentsp.learning.sources import AcrossProcesses, Chunks, InMemory, Stream, folded
-from latentsp.learning.state import TrainState, refill, warm_store
-from latentsp.learning.steppers import OptaxStepper, Stepper
+from latentsp.learning.sources import NONE_KEPT, AcrossProcesses, Chunks, InMemory, Stream
+from latentsp.learning.state import TrainState, warm_store
+from latentsp.learning.stepper import Search, Stepper
 from latentsp.learning.task_loss import TaskLossArgument
 from latentsp.model.counting import CountingArgument
 
-TRAINING_SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
 STOCHASTIC_DEFAULT = optax.adam(lambda step: 0.01 / jnp.sqrt(1 + step.astype(float) / 200))
 
 
@@ -83,11 +84,13 @@ class Trainer:
     criterion: str = "program"
     keep_messages: bool = True
     tolerance: Any = 1e-5
+    l1: Any = 0.0
 
     def init(self, params: Any, data: Dataset, key: Array | None = None) -> TrainState:
         """The state before the first step."""
         _check_dataset(data)
-        return jax.device_put(first_state(self, params, data, key))
+        run = prepare(self, params, data, None, key, 0)
+        return run.conclude(run.start)[0]
 
     def update(
         self, params: Any, state: TrainState, data: Dataset
@@ -98,9 +101,9 @@ class Trainer:
             raise ValueError(
                 "a mesh of several processes needs train, which sums over them on the host"
             )
-        stepper, source, progress = prepare(self, params, data, state)
-        progress, _ = loop.run(stepper, source, progress, progress.first_step + 1, 2)
-        state, status = conclude(self, stepper, data, state, progress)
+        run = prepare(self, params, data, state, None, 1)
+        progress, _ = loop.run(run.stepper, run.source, run.start, run.start.last_step, 2)
+        state, status = run.conclude(progress)
         status = jnp.where(status == Status.NOT_CONVERGED.value, Status.OK.value, status)
         report(status, "update")
         converged = progress.is_finished & (status == Status.OK.value)
@@ -129,16 +132,14 @@ def _check_dataset(data: Any) -> None:
         raise ValueError("the data set has no labels to train on")
 
 
-def _is_noisy(trainer: Trainer, data: Any) -> bool:
-    return isinstance(data, Iterator) or trainer.batch_size is not None or takes_key(trainer.model)
-
-
-def _stepper(trainer: Trainer, params: Any, data: Any) -> Stepper:
-    penalty = check_penalty(params, trainer.regularization, trainer.norm)
-    temperature = check_non_negative(trainer.temperature, "temperature")
-    if trainer.optimizer is None and not _is_noisy(trainer, data):
-        return Lbfgs(penalty, temperature, check_non_negative(trainer.tolerance, "tolerance"))
-    return OptaxStepper(penalty, temperature, trainer.optimizer or STOCHASTIC_DEFAULT)
+def is_noisy(trainer: Trainer, data: Any) -> bool:
+    """Whether the objective differs from step to step."""
+    is_whole = (
+        trainer.batch_size is None
+        or isinstance(data, Dataset)
+        and _batch_size(trainer, data) is None
+    )
+    return isinstance(data, Iterator) or not is_whole or takes_key(trainer.model)
 
 
 def _criterion(trainer: Trainer, graph: Graph) -> Criterion:
@@ -162,28 +163,29 @@ def _criterion(trainer: Trainer, graph: Graph) -> Criterion:
     return replace(program, free=blended)
 
 
-def _objective(trainer: Trainer, data: Dataset) -> Objective:
+def _batch_size(trainer: Trainer, data: Dataset) -> int | None:
+    """None if every step sees every example."""
+    size = trainer.batch_size
+    if not (size is None or (isinstance(size, int | np.integer) and size >= 1)):
+        raise ValueError(f"batch_size must be a positive integer; got {size!r}")
+    return int(size) if size and size < len(data) else None
+
+
+def _placed(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
     _check_dataset(data)
-    batch_size = trainer.batch_size
-    if not (batch_size is None or (isinstance(batch_size, int | np.integer) and batch_size >= 1)):
-        raise ValueError(f"batch_size must be a positive integer; got {batch_size!r}")
     criteria = tuple(_criterion(trainer, bucket.graph(0)) for bucket in data.buckets)
     sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
-    batch_size = int(batch_size) if batch_size and batch_size < len(data) else None
-    mesh = sharding.local_mesh(trainer.mesh)
-    return Objective(criteria, trainer.model, sizes, batch_size, trainer.keep_messages, mesh)
-
-
-def _placed(trainer: Trainer, data: Dataset, seed: Array | None) -> InMemory:
-    objective = _objective(trainer, data)
-    return InMemory(
-        objective, not_differentiable(sharding.deal_dataset(data, objective.mesh)), seed
+    mesh, options = (
+        sharding.local_mesh(trainer.mesh),
+        (_batch_size(trainer, data), trainer.keep_messages),
     )
+    objective = Objective(criteria, trainer.model, sizes, *options, mesh)
+    return InMemory(objective, not_differentiable(sharding.deal_dataset(data, mesh)), seed)
 
 
-def placed_afresh(trainer: Trainer, data: Dataset, seed: Array | None) -> InMemory:
+def placed_afresh(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
     """A whole data set whose messages are not kept."""
-    return _placed(replace(trainer, keep_messages=False, batch_size=None), data, seed)
+    return _placed(replace(trainer, keep_messages=False, batch_size=None), seed, data)
 
 
 @jax.jit
@@ -191,21 +193,14 @@ def _seed(key: Array | None) -> Array:
     return jax.random.bits(jax.random.key(0) if key is None else key, (2,), jnp.uint32)
 
 
-def first_state(trainer: Trainer, params: Any, data: Any, key: Array | None) -> TrainState:
-    params = _check_params(params)
-    memory = _stepper(trainer, params, data).new_memory(params)
-    store = _objective(trainer, data).cold_store(data) if isinstance(data, Dataset) else ()
-    # Drawing a seed compiles a program, which a run that uses no randomness can do without.
-    seed = full(2, 0, np.uint32) if key is None and not _is_noisy(trainer, data) else _seed(key)
-    return TrainState(
-        as_array(0, np.int32), seed, tuple(jax.tree.leaves(memory)), tuple(jax.tree.leaves(store))
-    )
+def _of_this_process(seed: Array) -> Array:
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
+    return jax.random.key_data(jax.random.fold_in(key, jax.process_index()))
 
 
-def _source(trainer: Trainer, data: Any, seed: Array) -> Source:
+def _source(trainer: Trainer, params: Any, data: Any, seed: Array) -> Source:
     if isinstance(data, Dataset):
-        is_shared = trainer.mesh is not None and trainer.mesh.is_multi_process
-        return _placed(trainer, data, folded(seed, jax.process_index()) if is_shared else seed)
+        return _placed(trainer, seed, data)
     if not isinstance(data, Chunked | Iterator):
         raise TypeError(
             "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
@@ -215,49 +210,103 @@ def _source(trainer: Trainer, data: Any, seed: Array) -> Source:
         raise ValueError(
             "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
         )
-    place = functools.partial(placed_afresh, trainer)
-    return Chunks(place, seed, data) if isinstance(data, Chunked) else Stream(place, seed, data)
+    place = functools.partial(placed_afresh, trainer, seed)
+    return Chunks(place, data, params) if isinstance(data, Chunked) else Stream(place, data)
+
+
+def _kept(source: Source, data: Any, state: TrainState | None, mesh: Mesh | None) -> Kept:
+    if not isinstance(source, InMemory):
+        return NONE_KEPT
+    store = source.objective.cold_store(data)
+    store = sharding.deal(store if state is None else warm_store(data, store, state.messages), mesh)
+    return Kept(store, sharding.shard(source.objective.no_visits(source.data, store), mesh))
+
+
+def _begun(
+    trainer: Trainer, params: Any, data: Any, source: Source, state: TrainState | None
+) -> tuple[Stepper, Search]:
+    penalty = check_penalty(params, trainer.regularization, trainer.norm, trainer.l1)
+    temperature = check_non_negative(trainer.temperature, "temperature")
+    tolerance = check_non_negative(trainer.tolerance, "tolerance")
+    penalty, temperature, tolerance = not_differentiable((penalty, temperature, tolerance))
+    if trainer.optimizer is not None or is_noisy(trainer, data):
+        optimizer = STOCHASTIC_DEFAULT if trainer.optimizer is None else trainer.optimizer
+        optimizers.check_optimizer(optimizer)
+        running = np.int32(Status.OK if is_noisy(trainer, data) else Status.NOT_CONVERGED)
+        stepper = Stepper(penalty, EveryStep(temperature, running), optimizer)
+        memory = (
+            optimizers.init(optimizer, params)
+            if state is None
+            else state.optimizer_state(optimizer, params)
+        )
+        return stepper, stepper.begin(params, memory, ())
+    if state is None or default.is_version1(state):
+        # One sweep a step is Program 2 as printed, which does not cool.
+        may_cool = trainer.sweeps_per_step is None or to_host(as_array(trainer.sweeps_per_step)) > 1
+        units = default.surveyed(source, penalty, params, temperature, may_cool)
+        memory, record = (
+            default.fresh(params, units)
+            if state is None
+            else default.from_version1(state, params, units, temperature)
+        )
+    else:
+        memory, record = default.saved(state, params)
+    stepper = Stepper(penalty, Descent(temperature, tolerance, memory.metric.temperature), LBFGS)
+    return stepper, stepper.begin(params, memory, record)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that the loop takes, placed on the devices."""
+
+    stepper: Stepper
+    source: Source
+    start: Progress
+    data: Any
+    seed: Array
+    mesh: Mesh | None  # this process's
+
+    def conclude(self, progress: Progress) -> tuple[TrainState, Array]:
+        """The state to resume from, and the status."""
+        store, search, optimizer = progress.messages.store, progress.search, self.stepper.optimizer
+        if isinstance(self.data, Dataset):
+            store = map_batches(
+                lambda _, batch, x: sharding.collect(x, len(batch), self.mesh), self.data, store
+            )
+        leaves = (
+            tuple(jax.tree.leaves(tree)) for tree in ((search.memory, search.watch.record), store)
+        )
+        first, step, status = to_host((progress.first_step, progress.step, progress.status))
+        status = worst(status, flag(~self.stepper.penalty.is_valid(), Status.BAD_SETTING))
+        step, seed, status = jax.device_put(
+            (namespace(step).maximum(step, first), self.seed, status)
+        )
+        kind = default.KIND if optimizer is LBFGS else optimizers.name_of(optimizer)
+        return TrainState(step, seed, *leaves, kind), status
 
 
 def prepare(
-    trainer: Trainer, params: Any, data: Any, state: TrainState
-) -> tuple[Stepper, Source, Progress]:
-    """Everything that the loop takes, placed on the devices."""
-    if not isinstance(state, TrainState):
+    trainer: Trainer,
+    params: Any,
+    data: Any,
+    state: TrainState | None,
+    key: Array | None,
+    steps: int,
+) -> Run:
+    if not isinstance(state, TrainState | None):
         raise TypeError(f"state must be an earlier fit's state; got {type(state).__name__}")
     params, mesh = not_differentiable(_check_params(params)), sharding.local_mesh(trainer.mesh)
-    stepper, source = (
-        not_differentiable(_stepper(trainer, params, data)),
-        _source(trainer, data, state.key),
-    )
-    memory = refill(jax.eval_shape(stepper.new_memory, params), state.optimizer)
-    if memory is None:
-        raise ValueError(
-            "the state comes from another optimizer, or from parameters of other shapes"
-        )
-    step = to_host(as_array(state.step, np.int32))
-    progress = sharding.replicate(Progress.before(step, stepper.begin(params, memory)), mesh)
-    if isinstance(source, InMemory):
-        store = sharding.deal(
-            warm_store(data, source.objective.cold_store(data), state.messages), mesh
-        )
-        visits = sharding.shard(source.objective.no_visits(source.data, store), mesh)
-        progress = progress._replace(store=store, visits=visits)
-    if trainer.mesh is not None and trainer.mesh.is_multi_process:
+    step, seed = to_host(as_array(state.step if state else 0, np.int32)), full(2, 0, np.uint32)
+    if state is not None:
+        seed = state.key
+    elif key is not None or is_noisy(trainer, data):  # drawing a seed compiles a program
+        seed = _seed(key)
+    is_shared = trainer.mesh is not None and trainer.mesh.is_multi_process
+    source = _source(trainer, params, data, _of_this_process(seed) if is_shared else seed)
+    messages = _kept(source, data, state, mesh)
+    if trainer.mesh is not None and is_shared:
         source = AcrossProcesses(source, trainer.mesh)
-        source.check_agreement(progress)
-    return stepper, source, progress
-
-
-def conclude(
-    trainer: Trainer, stepper: Stepper, data: Any, start: TrainState, progress: Progress
-) -> tuple[TrainState, Array]:
-    """The state to resume from, and the status."""
-    store, mesh = progress.store, sharding.local_mesh(trainer.mesh)
-    if isinstance(data, Dataset):
-        store = map_batches(lambda _, batch, x: sharding.collect(x, len(batch), mesh), data, store)
-    leaves = (tuple(jax.tree.leaves(tree)) for tree in (progress.search.memory, store))
-    first, step, status = to_host((progress.first_step, progress.step, progress.status))
-    status = worst(status, flag(~stepper.penalty.is_valid(), Status.BAD_SETTING))
-    step, seed, status = jax.device_put((namespace(step).maximum(step, first), start.key, status))
-    return TrainState(step, seed, *leaves), status
+        source.check_agreement(params, int(step))
+    stepper, search = _begun(trainer, params, data, source, state)
+    start = sharding.replicate(Progress.before(step, steps, search, NONE_KEPT), mesh)
+    return Run(stepper, source, start._replace(messages=messages), data, seed, mesh)

@@ -1,0 +1,85 @@
+"""What decides whether the optimizer's step is taken, and when training has ended."""
+
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from latentsp.core.arrays import full
+from latentsp.core.pytree import pytree
+from latentsp.core.status import Status
+from latentsp.learning.criteria import Effort
+
+
+class Order(NamedTuple):
+    """What to evaluate next: the weights plus `rate` times the optimizer's update."""
+
+    needs_update: Array  # the optimizer has not yet seen these weights
+    rate: Array
+    temperature: Array
+    effort: Effort | None
+    hints: dict[str, Array]  # for the optimizer
+
+
+class Finding(NamedTuple):
+    """What that evaluation found."""
+
+    value: Array  # of Program 1
+    problem: Array  # the status that makes it unusable, or OK
+    is_settled: Array  # its messages have converged
+    was_settled: Array  # and so had those at the current weights
+    slope: Array  # the change in value that the old gradient predicted
+    steepest: Any
+    is_last: Array  # a step that ends now is the last of this call
+
+
+class Verdict(NamedTuple):
+    is_accepted: Array  # these weights and messages become the current ones
+    has_value: Array  # a step has ended, or the starting point is evaluated
+    is_finished: Array
+    status: Array
+
+
+class Guard(Protocol):
+    """Its *record* is saved with the optimizer's state. Its *watch* holds that as `record`, and
+    whatever else a call needs while it runs.
+    """
+
+    may_reject: ClassVar[bool]  # an evaluation, and go on
+
+    @property
+    def temperature(self) -> Array: ...
+    def begin(self, record: Any) -> Any: ...
+    def order(self, watch: Any) -> Order: ...
+    def judge(self, watch: Any, finding: Finding, memory: Any) -> tuple[Any, Verdict]: ...
+
+
+class Begun(NamedTuple):
+    record: tuple
+    has_begun: Array
+
+
+@pytree
+class EveryStep:
+    """Take every step that leaves the objective finite, for as long as the caller asks."""
+
+    temperature: Array
+    running: Array  # the status while nothing has failed
+
+    may_reject: ClassVar[bool] = False
+
+    def begin(self, record: tuple) -> Begun:
+        return Begun(record, full((), False, bool))
+
+    def order(self, watch: Begun) -> Order:
+        return Order(watch.has_begun, np.float32(1), self.temperature, None, {})
+
+    def judge(self, watch: Begun, finding: Finding, memory: Any) -> tuple[Begun, Verdict]:
+        failed = finding.problem != Status.OK.value
+        # Scores that were sound at the start and are no longer have diverged.
+        has_diverged = watch.has_begun & (finding.problem == Status.BAD_SCORES.value)
+        status = jnp.where(has_diverged, Status.NOT_FINITE.value, finding.problem)
+        status = jnp.where(failed, status, self.running)
+        verdict = Verdict(~failed, ~(failed & watch.has_begun), failed, status)
+        return watch._replace(has_begun=jnp.array(True)), verdict

@@ -1,0 +1,125 @@
+"""Units for the weights in which the objective is about equally curved in every direction.
+
+The curvature is modelled as M = κ JᵀJ / ε + C, where J is the model's Jacobian at the starting
+point. Its diagonal undoes the scales of features. A feature that lies far from zero, such as a
+year, also moves scores almost as a bias does, so the weights that move them most get a dense block
+of M. Weights are laid out in rows, one for each feature, and all columns share that block.
+"""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from latentsp.core.arrays import IN_BOUNDS, full, namespace, set_at, to_host
+from latentsp.core.pytree import pytree
+from latentsp.learning.penalty import Penalty
+from latentsp.learning.survey import Survey
+
+# κ is small, so that rare features keep the one curvature, C, that L-BFGS learns in a step.
+CURVATURE = 2e-4
+MAX_ROWS, SAMPLES_PER_ROW = 256, 8  # of the dense block
+FEWEST_PROBES, MOST_PROBES, MAX_SAMPLE_ENTRIES = 16, 128, 2**23
+MAX_SPREAD = 100  # of the curvatures within a row, if its entries are to share one scale
+RESOLUTION = 100  # roundings, below which a feature cannot be told from a mix of the others
+
+
+def _product(matrix: Array, columns: Array) -> Array:
+    return jnp.matmul(matrix, columns, precision="highest")
+
+
+@pytree
+class Metric:
+    """M = RᵀR. In its units a move is R times the move, and a gradient is R⁻ᵀ times it."""
+
+    scales: Array  # (weights,) R's diagonal factor
+    block: Array  # (rows, columns) places among the weights
+    root: Array  # (rows, rows) R's factor on each column of the block
+    inverse: Array  # of `root`
+    temperature: Array  # ε
+    size: Array  # ε times the number of variables: roughly the objective at zero weights
+    is_resolved: Array  # rounding hides no direction that the regulariser leaves open
+
+    def _mixed(self, matrix: Array, vector: Array) -> Array:
+        places = jnp.asarray(vector).at[self.block]
+        return places.set(_product(matrix, places.get(**IN_BOUNDS)), **IN_BOUNDS)
+
+    def of_move(self, move: Array) -> Array:
+        return self._mixed(self.root, move * self.scales)
+
+    def to_move(self, move: Array) -> Array:
+        return self._mixed(self.inverse, move) / self.scales
+
+    def of_gradient(self, gradient: Array) -> Array:
+        return self._mixed(self.inverse.T, gradient / self.scales)
+
+    def sure_gain(self, gradient: Array, temperature: Array) -> Array:
+        """About what a step would still gain if the objective were as curved as it can be."""
+        sharpening = jnp.minimum(temperature / self.temperature, 1)
+        return 10 * CURVATURE * sharpening * jnp.square(self.of_gradient(gradient)).sum()
+
+
+def _rows(params: Any) -> np.ndarray:
+    """(rows, columns) places. The columns are the axis that most arrays share, as states are."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(params)]
+    ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
+    places = np.arange(ends[-1], dtype=np.int32)
+    shared = Counter(size for shape in shapes for size in set(shape))
+    sizes = [size for shape in shapes if len(shape) > 1 for size in shape[::-1] if size > 1]
+    if not sizes or len(places) <= MOST_PROBES // 4:
+        return places[:, None]
+    columns, rows = max(sizes, key=shared.__getitem__), []
+    for shape, own in zip(shapes, np.split(places, ends[1:-1]), strict=True):
+        if axes := [axis for axis, size in enumerate(shape) if size == columns]:
+            rows.append(np.moveaxis(own.reshape(shape), axes[-1], -1).reshape(-1, columns))
+    return np.concatenate(rows)
+
+
+def plan(params: Any) -> tuple[int, tuple[int, int]]:
+    """The number of probes that a survey needs, and the shape of the dense block."""
+    (rows, columns), weights = _rows(params).shape, sum(map(np.size, jax.tree.leaves(params)))
+    wanted = -(-SAMPLES_PER_ROW * min(rows, MAX_ROWS) // columns)
+    probes = max(min(wanted, MOST_PROBES, MAX_SAMPLE_ENTRIES // max(weights, 1)), FEWEST_PROBES)
+    return probes, (min(rows, MAX_ROWS, probes * columns // 4), columns)
+
+
+def plain_metric(params: Any) -> Metric:
+    """The weights' own units, in arrays of the shapes that `measure` gives."""
+    rows = plan(params)[1][0]
+    scales = full(sum(map(np.size, jax.tree.leaves(params))), 1)
+    identity = np.eye(rows, dtype=scales.dtype)
+    return Metric(
+        scales, _rows(params)[:rows], identity, identity, full((), 1), full((), 1), np.True_
+    )
+
+
+def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) -> Metric:
+    """In NumPy, which compiles nothing, unless the arguments are traced."""
+    found, penalty, temperature = to_host((found, penalty, temperature))
+    xp, dtype = namespace(found, penalty, temperature), found.samples.dtype
+    samples = xp.where(xp.isfinite(found.samples), found.samples, 0)
+    samples = samples * xp.sqrt(CURVATURE / temperature / len(samples)).astype(dtype)
+    prior = penalty.curvatures(params)
+    curvatures = xp.square(samples).sum(0) + prior
+
+    rows = xp.asarray(_rows(params))
+    least, most = curvatures[rows].min(1), curvatures[rows].max(1)
+    is_even = (least > 0) & (most / MAX_SPREAD <= least)
+    heaviest = xp.argsort(-xp.where(is_even, least, 0), stable=True)[: plan(params)[1][0]]
+    block, is_even = rows[heaviest], is_even[heaviest]
+    pooled = xp.where(is_even[:, None], curvatures[block].mean(1, keepdims=True), curvatures[block])
+    curvatures = set_at(curvatures, block, pooled)
+    scales = xp.sqrt(xp.where(curvatures > 0, curvatures, 1))
+
+    # A QR decomposition of the samples keeps twice the digits that their products would.
+    own = xp.where(is_even[None, :, None], samples[:, block] / scales[block][None], 0)
+    own = own.swapaxes(1, 2).reshape(-1, len(block)) / np.sqrt(block.shape[1], dtype=dtype)
+    ridge = xp.where(is_even, xp.sqrt(prior[block].mean(1)) / scales[block[:, 0]], 1)
+    finest = RESOLUTION * np.finfo(dtype).eps
+    root = xp.linalg.qr(xp.concatenate([own, xp.diag(xp.maximum(ridge, finest))]), mode="r")
+    is_hidden = (ridge > 0) & (ridge < finest) & (abs(xp.diag(root)) < 2 * finest)
+    size = temperature * found.variables
+    return Metric(scales, block, root, xp.linalg.inv(root), temperature, size, ~is_hidden.any())

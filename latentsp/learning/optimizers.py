@@ -1,0 +1,77 @@
+"""Optax optimizers as users pass them: what they are made of, and what they take."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+_REFUSED = {"lookahead": "keeps two sets of parameters", "sophia": "needs second derivatives"}
+
+
+def _functions(part: Any, seen: set[int]) -> Iterator[Callable]:
+    """The functions that a transformation closes over, as a chain does over its parts."""
+    if id(part) in seen:
+        return
+    seen.add(id(part))
+    inner: Any = ()
+    if inspect.ismethod(part):
+        inner = getattr(part.__self__, "inner_opt", ())
+    elif inspect.isfunction(part) and part.__module__.startswith("optax."):
+        yield part
+        inner = inspect.getclosurevars(part).nonlocals.values()
+    elif isinstance(part, tuple | list | dict):
+        inner = part.values() if isinstance(part, dict) else part
+    for own in inner:
+        yield from _functions(own, seen)
+
+
+def name_of(optimizer: optax.GradientTransformation) -> str:
+    """Such as "scale_by_adam". It leaves out rates and their schedules, which may change."""
+    makers = (f.__qualname__.partition(".")[0] for f in _functions(optimizer.update, set()))
+    public = (name for name in makers if hasattr(optax, name) or hasattr(optax.contrib, name))
+    plumbing = ("chain", "scale", "identity", "with_extra_args_support")
+    parts = dict.fromkeys(n for n in public if n not in plumbing and not n.endswith("_schedule"))
+    return ", ".join(parts) or "plain steps"
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"optimizer must be an optax optimizer, such as optax.adam(0.01); got {optimizer!r}"
+        )
+    for name, reason in _REFUSED.items():
+        if name in name_of(optimizer):
+            raise ValueError(
+                f"train cannot use optax's {name}, which {reason}: use it in a loop of your own "
+                "round latentsp.loss"
+            )
+
+
+def init(optimizer: optax.GradientTransformation, params: Any) -> Any:
+    """Its state, with arrays in place of Python numbers."""
+    return jax.tree.map(
+        lambda x: x if hasattr(x, "dtype") else jnp.asarray(x), optimizer.init(params)
+    )
+
+
+def update(
+    optimizer: optax.GradientTransformation,
+    gradient: Any,
+    state: Any,
+    params: Any,
+    objective: Callable[[Any], Array],
+    extras: dict[str, Any],
+) -> tuple[Any, Any]:
+    """Offer the objective to line searches, and its gradient to SAM, which takes nothing else."""
+    offered = extras | {"value_fn": objective}
+    if "sam" in name_of(optimizer).split(", "):
+        offered = {"grad_fn": lambda params, _: jax.grad(objective)(params)}
+    taken = inspect.signature(optimizer.update).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in taken.values()):
+        offered = {name: value for name, value in offered.items() if name in taken}
+    with jax.numpy_dtype_promotion("standard"):  # optax's own code needs it
+        return optimizer.update(gradient, state, params, **offered)

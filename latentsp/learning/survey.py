@@ -1,0 +1,107 @@
+"""One pass over the examples, without inference, that finds how strongly weights move scores."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from latentsp.core.arrays import per_row
+from latentsp.data import sharding
+from latentsp.data.batches import Batch, Bucket, Dataset
+from latentsp.data.mapping import map_bucket
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.learning.objective import Objective
+from latentsp.model.potentials import Checked, is_shared
+
+
+class Survey(NamedTuple):
+    """Sums over examples, so that the surveys of parts of the data add up."""
+
+    samples: Array  # (probes, weights) Jᵀv, for the model's Jacobian J and random signs v
+    variables: Array  # their weighted count
+    costs: Array  # the sum of the task loss's entries
+    num_costs: Array  # and how many are not zero
+
+
+def _scrambled(bits: Array) -> Array:
+    """An integer hash, which compiles far sooner than JAX's generator."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
+    return (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
+
+
+def _signs(seed: Array, shape: tuple[int, ...]) -> Array:
+    """Each depends on the seed and on its own indices, so padding changes none of them."""
+    bits = jnp.broadcast_to(_scrambled(seed), shape)
+    for axis in range(len(shape)):
+        bits += lax.broadcasted_iota(np.uint32, shape, axis) * np.uint32(
+            0x9E3779B1 ** (axis + 1) % 2**32
+        )
+    return jnp.where(_scrambled(bits) >> 31 > 0, 1.0, -1.0).astype(float)
+
+
+def _signed_sum(graph: Graph, potentials: Checked, probe: Array, example: Array) -> Array:
+    """<v, θ> over the variables and factors that are not padding."""
+    total = jnp.zeros((), float)
+    for number, (name, potential) in enumerate(sorted(potentials.items())):
+        scores = potential._parameters.astype(float)
+        is_real = graph.num_states > 0 if name == UNARY else graph.groups[name].real
+        common = _scrambled(probe * np.uint32(len(potentials)) + np.uint32(number + 1))
+        if is_shared(graph.shapes[name], potential):  # the sum is made once for all examples
+            uses = jnp.sqrt(is_real.sum().astype(float)) * _signs(common + example, ())
+            total += uses * (_signs(~common, scores.shape) * scores).sum()
+        else:
+            signs = _signs(common + example, scores.shape)
+            total += (jnp.where(per_row(is_real, signs), signs, 0) * scores).sum()
+    return total
+
+
+def _probed(params: Any, objective: Objective, bucket: Bucket, probe: Array) -> Array:
+    def one(graph: Graph, potentials: Checked, example: tuple[Array, Array]) -> Array:
+        number, weight = example
+        signed = _signed_sum(graph, potentials, probe, number.astype(np.uint32))
+        return jnp.sqrt(weight.astype(float)) * signed
+
+    nothing = [None] * len(bucket.batches)
+    sums = map_bucket(
+        bucket, objective.model, params, None, nothing, lambda x, _: (x.ids, x.weights), one
+    )
+    return sum(own.sum() for own in sums)
+
+
+def _counts(objective: Objective, data: Dataset) -> Array:
+    total = jnp.zeros(3, float)
+    for bucket, criterion in zip(data.buckets, objective.criteria, strict=True):
+
+        def one(example: Batch, bucket: Bucket = bucket, criterion: Any = criterion) -> Array:
+            extras = criterion.extra_potentials(dict(example.shapes), example.labels)
+            costs = jnp.concatenate(
+                [jnp.zeros(1), *(abs(x).ravel() for x in jax.tree.leaves(extras))]
+            )
+            costs = jnp.where(costs < jnp.inf, costs, 0)
+            variables = (bucket.graph(example.graph_ids).num_states > 0).sum()
+            return example.weights.astype(float) * jnp.array(
+                [variables, costs.sum(), (costs > 0).sum()], float
+            )
+
+        total += sum(jax.vmap(one)(batch).sum(0) for batch in bucket.batches)
+    return total
+
+
+def survey(objective: Objective, data: Dataset, params: Any, probes: int) -> Survey:
+    def local(data: Dataset, _: tuple, common: tuple) -> tuple[tuple, Survey]:
+        objective, params = common
+
+        def sample(probe: Array) -> Array:
+            def total(params: Any) -> Array:
+                return sum(_probed(params, objective, bucket, probe) for bucket in data.buckets)
+
+            return ravel_pytree(jax.grad(total)(params))[0].astype(float)
+
+        samples = lax.map(sample, jnp.arange(probes, dtype=np.uint32))
+        found = Survey(samples, *_counts(objective, data))
+        return (), found if objective.mesh is None else lax.psum(found, sharding.AXIS)
+
+    return sharding.spread(local, objective.mesh, data)(data, (), (objective, params))[1]
