@@ -68,9 +68,9 @@ def _with_probabilities(links: Links, temperature: Scalar) -> tuple[Array, Scala
     """The terms of the value, and whether underflow may have spoilt them."""
     limits, is_warm = range_of(links.unary), temperature > NEARLY_ZERO
     sharpness = 1 / jnp.where(is_warm, temperature, 1)  # some examples of a batch may be at 0
-    unary, tables = (
-        quick_exp(jnp.where(x > -jnp.inf, finite(x) * sharpness, x)) for x in links[:2]
-    )
+    # Flat arrays get the exp that suits a large batch, whose size cannot be seen from here.
+    scaled = (jnp.where(x > -jnp.inf, finite(x) * sharpness, x) for x in links[:2])
+    unary, tables = (quick_exp(x.ravel()).reshape(x.shape) for x in scaled)
     weights = Links(unary, tables, links.is_real)
     totals = forward(Probabilities(), weights)[1]
 

@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from latentsp.core.arrays import per_row
 from latentsp.data.batches import Dataset
 from latentsp.data.dataset import dataset
 from latentsp.data.mapping import ModelFunction
@@ -26,6 +28,7 @@ from latentsp.learning.predict import predict, predict_marginals
 from latentsp.learning.train import train
 
 Examples = tuple[list[Graph], list[dict]]  # graphs, and inputs keyed like the potentials
+LARGE_FEATURE = 10
 
 
 def pairwise_model(params: dict, x: dict) -> dict:
@@ -39,12 +42,20 @@ def pairwise_model(params: dict, x: dict) -> dict:
     return potentials
 
 
+def _quietened(noise: Any, inputs: list[dict], name: str) -> np.ndarray:
+    """Less noise in the weights of large features, which it would saturate."""
+    rows = sparse.vstack([sparse.csr_array(x[name]) for x in inputs])
+    largest = abs(rows).max(0).toarray().ravel() if rows.shape[0] else np.zeros(len(noise))
+    return np.asarray(noise) / per_row(np.maximum(largest / LARGE_FEATURE, 1), noise)
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class BaseCRF(BaseEstimator):
     """A linear CRF whose subclass says how examples become graphs.
 
     Parameters:
-        regularization, norm, temperature, counting, max_steps, tolerance, progress: as for `train`.
+        regularization, norm, l1, temperature, counting, max_steps, tolerance, progress: as for
+            `train`.
         task_loss: None, "hamming", or a matrix of costs in the order of `classes_`.
         states_per_label: hidden states for each label.
         class_weight: None, "balanced" or a dict. With a task loss, a weight scales the cost of
@@ -72,6 +83,7 @@ class BaseCRF(BaseEstimator):
     warm_start: bool = False
     progress: bool = False
     random_state: Any = 0
+    l1: float = 0.0
 
     _prefers_joint: ClassVar[bool] = False
 
@@ -132,10 +144,15 @@ class BaseCRF(BaseEstimator):
             )
         return self._per_state(weights[:, None] * np.asarray(costs), (0, 1))
 
-    def _starting_params(self, zeros: dict, previous: dict | None) -> dict:
+    def _starting_params(self, zeros: dict, previous: dict | None, inputs: list[dict]) -> dict:
         if previous is None:
             seed = check_random_state(self.random_state).randint(2**31)
-            return perturb(jax.random.key(seed), zeros) if self.states_per_label > 1 else zeros
+            if self.states_per_label == 1:
+                return zeros
+            noise = perturb(jax.random.key(seed), zeros)
+            return noise | {
+                name: _quietened(noise[name], inputs, name) for name in zeros.keys() & inputs[0]
+            }
         added = len(zeros[UNARY]) - len(previous[UNARY])  # features first seen in this fit
         params = previous | {UNARY: np.pad(previous[UNARY], ((0, added), (0, 0)))}
         if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, zeros):
@@ -153,6 +170,16 @@ class BaseCRF(BaseEstimator):
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+        data, start, kept, costs = self._encoded(X, y, sample_weight)
+        if kept is None:
+            params = self._train(self._model, start, data, costs)
+        else:
+            model = Restricted(self._model, kept)
+            params = model.unpack(self._train(model, model.pack(start), data, costs))
+        self.params_ = jax.tree.map(np.array, params)
+
+    def _encoded(self, X: Any, y: Any, sample_weight: Any) -> tuple[Dataset, dict, Any, Any]:
+        """The data set, the starting weights, the unary weights to train, and the task's costs."""
         if not isinstance(self.states_per_label, int | np.integer) or self.states_per_label < 1:
             raise ValueError(
                 f"states_per_label must be a positive integer; got {self.states_per_label!r}"
@@ -186,13 +213,10 @@ class BaseCRF(BaseEstimator):
         masks = [self._per_state(mask, [1]) for mask in masks]
         inputs = [x | {"offset": offset} for x in inputs]
         data = dataset(graphs, inputs, masks, sample_weight, pad_inputs=True)
-        start = self._starting_params(self._zero_params(graphs[0], inputs[0]), previous)
-        if (kept := self._trained_pairs(rows, masks)) is None:
-            params = self._train(self._model, start, data, costs)
-        else:
-            model = Restricted(self._model, kept | (previous is not None and start[UNARY] != 0))
-            params = model.unpack(self._train(model, model.pack(start), data, costs))
-        self.params_ = jax.tree.map(np.array, params)
+        start = self._starting_params(self._zero_params(graphs[0], inputs[0]), previous, inputs)
+        if (kept := self._trained_pairs(rows, masks)) is not None and previous is not None:
+            kept |= start[UNARY] != 0
+        return data, start, kept, costs
 
     def _train(
         self, model: ModelFunction, start: dict, data: Dataset, costs: np.ndarray | None
@@ -206,6 +230,7 @@ class BaseCRF(BaseEstimator):
             task_loss=costs,
             regularization=self.regularization,
             norm=self.norm,
+            l1=self.l1,
             max_steps=self.max_steps,
             tolerance=self.tolerance,
             progress=self.progress,

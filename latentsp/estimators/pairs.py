@@ -22,17 +22,27 @@ def seen_together(rows: list, masks: list[np.ndarray]) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Restricted:
-    """A model whose unary weights are a vector, with an entry for each pair that is `kept`."""
+    """A model with unary weights only for the pairs that are `kept`.
+
+    Features that keep all of theirs, as numeric ones do, stay in rows. The rest are one vector.
+    """
 
     model: ModelFunction
     kept: np.ndarray  # (features, states)
 
+    def _masks(self) -> dict[str, np.ndarray]:
+        is_whole = self.kept.all(1, keepdims=True)
+        return {"rows": self.kept & is_whole, "pairs": self.kept & ~is_whole}
+
     def pack(self, params: dict) -> dict:
-        return params | {UNARY: params[UNARY][self.kept]}
+        parts = {name: params[UNARY][mask] for name, mask in self._masks().items()}
+        return params | {UNARY: parts | {"rows": parts["rows"].reshape(-1, self.kept.shape[1])}}
 
     def unpack(self, params: dict) -> dict:
-        zeros, places = jnp.zeros(self.kept.size, params[UNARY].dtype), np.flatnonzero(self.kept)
-        table = zeros.at[places].add(params[UNARY], **IN_BOUNDS)
+        masks = self._masks()
+        places = np.concatenate([np.flatnonzero(mask) for mask in masks.values()])
+        values = jnp.concatenate([params[UNARY][name].ravel() for name in masks])
+        table = jnp.zeros(self.kept.size, values.dtype).at[places].add(values, **IN_BOUNDS)
         return params | {UNARY: table.reshape(self.kept.shape)}
 
     def __call__(self, params: dict, x: Any) -> Any:

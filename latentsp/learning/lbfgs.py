@@ -15,11 +15,10 @@ from jax.flatten_util import ravel_pytree
 
 from latentsp.core.arrays import full
 from latentsp.core.pytree import select
-from latentsp.learning.metric import CURVATURE, Metric, plain_metric
+from latentsp.learning.metric import Metric, plain_metric
 
 # Curvature pairs: many save evaluations, until reading them costs more than an evaluation does.
-SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 12_000_000
-FIRST_SCALE = 10 * CURVATURE  # of the first step, which takes the curvature to be JᵀJ / 10 ε
+SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 6_000_000
 FADING, POOLING = 0.9, 0.01  # of the squares: with each pair, and towards their mean
 
 
@@ -75,17 +74,18 @@ def _two_loops(pairs: Pairs, move: Array, change: Array, gradient: Array) -> tup
 def refined(squares: Array, move: Array, change: Array) -> tuple[Array, Array]:
     """The units after a new pair, and the new squares.
 
-    Going only halfway to each weight's own scale, and making the pair's two halves equally long,
-    took the fewest steps on the training sets of OCR, CoNLL and the letters image.
+    Each goes only halfway to its weight's own scale. Their common factor lies between the short
+    step of Barzilai and Borwein and the long one, and nearer the short one if the pairs cannot span
+    the weights. These took the fewest steps on the training sets of OCR, CoNLL and the letters image.
     """
-    squares = FADING * squares + jnp.square(jnp.stack([move, change])) / optax.tree.vdot(
-        move, change
-    )
+    curvature = optax.tree.vdot(move, change)
+    squares = FADING * squares + jnp.square(jnp.stack([move, change])) / curvature
     moves, changes = squares + POOLING * squares.mean(1, keepdims=True)
     units = jnp.sqrt(jnp.sqrt(jnp.sqrt(moves) / jnp.sqrt(changes)))
-    return units * jnp.sqrt(
-        optax.tree.norm(move / units) / optax.tree.norm(change * units)
-    ), squares
+    short = curvature / jnp.square(change * units).sum()
+    long = jnp.square(move / units).sum() / curvature
+    lean = 0.5 if len(move) <= LONGEST_HISTORY else 0.25
+    return units * jnp.sqrt(short * (long / short) ** lean), squares
 
 
 def _update(
@@ -118,7 +118,7 @@ def _update(
     )
 
     # Weights that are far out make scores behave as if the temperature were higher.
-    first = FIRST_SCALE * jnp.maximum(1, abs(value) / (10 * metric.size))
+    first = metric.safe_scale * jnp.maximum(1, abs(value) / (10 * metric.size))
     is_kept = state.units[0] * trust > 0
     old = jnp.where(is_kept, state.units * jnp.sqrt(trust), jnp.sqrt(first))
     longer = old * jnp.where(has_moved, 2**0.5, 1)  # where the objective is straight or concave

@@ -1,5 +1,6 @@
 """Program 2: one step, and one loop round it for every optimizer and every source of examples."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from latentsp.core.arrays import full
 from latentsp.core.compiling import quick_jit
 from latentsp.core.pytree import select
 from latentsp.core.status import Status
+from latentsp.learning.lbfgs import LBFGS
 from latentsp.learning.objective import Evaluation, Request, Store
 from latentsp.learning.stepper import Search, Stepper
 from latentsp.learning.survey import Survey
@@ -109,7 +111,7 @@ def _is_unfinished(progress: Progress, goal: Any) -> Array:
     return ~progress.is_finished & (progress.step < goal)
 
 
-@quick_jit("capacity")
+@functools.partial(jax.jit, static_argnames="capacity")
 def run(
     stepper: Stepper, source: Source, progress: Progress, goal: Array, capacity: int
 ) -> tuple[Progress, Array]:
@@ -123,6 +125,8 @@ def run(
     return lax.while_loop(lambda carry: _is_unfinished(carry[0], goal), turn, start)
 
 
+# The quicker compiler can halve the speed of networks, which is what other optimizers train.
+_run_default = quick_jit("capacity", runs_long=True)(run)
 _ask_alone = jax.jit(lambda stepper, search: stepper.ask(search, None))
 
 
@@ -138,7 +142,8 @@ def stretches(stepper: Stepper, source: Source, start: Progress, capacity: int) 
     The host then takes one step a call, and runs a line search's own loop in Python.
     """
     if source.is_traceable:
-        return lambda progress, goal: run(stepper, source, progress, goal, capacity)
+        compiled = _run_default if stepper.optimizer is LBFGS else run
+        return lambda progress, goal: compiled(stepper, source, progress, goal, capacity)
     ask: Callable = lambda stepper, _, progress: _ask_alone(stepper, progress.search)  # noqa: E731
     if _calls_objective(stepper, start.search):
         ask = jax.disable_jit()(_ask)

@@ -19,9 +19,10 @@ from latentsp.core.pytree import pytree
 from latentsp.learning.penalty import Penalty
 from latentsp.learning.survey import Survey
 
-# κ is small, so that rare features keep the one curvature, C, that L-BFGS learns in a step.
-CURVATURE = 2e-4
-MAX_ROWS, SAMPLES_PER_ROW = 256, 8  # of the dense block
+# κ = 1 / (BASE + variables / 4). It is so small that the weights of rare features keep about the
+# same curvature, C, which L-BFGS learns for all of them at once.
+BASE = 5000
+MAX_ROWS, SAMPLES_PER_ROW = 256, 5  # of the dense block
 FEWEST_PROBES, MOST_PROBES, MAX_SAMPLE_ENTRIES = 16, 128, 2**23
 MAX_SPREAD = 100  # of the curvatures within a row, if its entries are to share one scale
 RESOLUTION = 100  # roundings, below which a feature cannot be told from a mix of the others
@@ -40,6 +41,7 @@ class Metric:
     root: Array  # (rows, rows) R's factor on each column of the block
     inverse: Array  # of `root`
     temperature: Array  # ε
+    kappa: Array  # κ
     size: Array  # ε times the number of variables: roughly the objective at zero weights
     is_resolved: Array  # rounding hides no direction that the regulariser leaves open
 
@@ -56,10 +58,15 @@ class Metric:
     def of_gradient(self, gradient: Array) -> Array:
         return self._mixed(self.inverse.T, gradient / self.scales)
 
+    @property
+    def safe_scale(self) -> Array:
+        """Newton's step, as a share of the gradient, if the curvature is JᵀJ / 10 ε: about its most."""
+        return 10 * self.kappa
+
     def sure_gain(self, gradient: Array, temperature: Array) -> Array:
         """About what a step would still gain if the objective were as curved as it can be."""
         sharpening = jnp.minimum(temperature / self.temperature, 1)
-        return 10 * CURVATURE * sharpening * jnp.square(self.of_gradient(gradient)).sum()
+        return self.safe_scale * sharpening * jnp.square(self.of_gradient(gradient)).sum()
 
 
 def _rows(params: Any) -> np.ndarray:
@@ -91,9 +98,7 @@ def plain_metric(params: Any) -> Metric:
     rows = plan(params)[1][0]
     scales = full(sum(map(np.size, jax.tree.leaves(params))), 1)
     identity = np.eye(rows, dtype=scales.dtype)
-    return Metric(
-        scales, _rows(params)[:rows], identity, identity, full((), 1), full((), 1), np.True_
-    )
+    return Metric(scales, _rows(params)[:rows], identity, identity, *full(3, 1), np.True_)
 
 
 def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) -> Metric:
@@ -101,7 +106,8 @@ def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) ->
     found, penalty, temperature = to_host((found, penalty, temperature))
     xp, dtype = namespace(found, penalty, temperature), found.samples.dtype
     samples = xp.where(xp.isfinite(found.samples), found.samples, 0)
-    samples = samples * xp.sqrt(CURVATURE / temperature / len(samples)).astype(dtype)
+    kappa = 1 / (BASE + found.variables / 4)
+    samples = samples * xp.sqrt(kappa / temperature / len(samples)).astype(dtype)
     prior = penalty.curvatures(params)
     curvatures = xp.square(samples).sum(0) + prior
 
@@ -122,4 +128,6 @@ def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) ->
     root = xp.linalg.qr(xp.concatenate([own, xp.diag(xp.maximum(ridge, finest))]), mode="r")
     is_hidden = (ridge > 0) & (ridge < finest) & (abs(xp.diag(root)) < 2 * finest)
     size = temperature * found.variables
-    return Metric(scales, block, root, xp.linalg.inv(root), temperature, size, ~is_hidden.any())
+    return Metric(
+        scales, block, root, xp.linalg.inv(root), temperature, kappa, size, ~is_hidden.any()
+    )

@@ -1,11 +1,13 @@
 """The sum of the examples' terms, and its gradient."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
@@ -13,7 +15,7 @@ from latentsp.core.arrays import SKIP_PADDING, namespace, to_host
 from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import Status, flag, worst
-from latentsp.data import minibatch, sharding
+from latentsp.data import minibatch, sharding, slabs
 from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
 from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import Graph
@@ -34,6 +36,10 @@ class Evaluation(NamedTuple):
     value: Array  # without the regulariser
     gradient: Any
     status: Array
+
+    def plus(self, other: "Evaluation") -> "Evaluation":
+        value, gradient = optax.tree.add(self[:2], other[:2])
+        return Evaluation(value, gradient, worst(self.status, other.status))
 
 
 class Visit(NamedTuple):
@@ -129,9 +135,11 @@ class Objective:
                 data, store, rows = self._choose(data, store, jax.random.fold_in(key, 0), step)
             if key is not None:
                 key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
-            (value, (status, messages)), gradient = jax.value_and_grad(self._total, has_aux=True)(
-                params, criteria, data, store, key
+            parts = zip(data.buckets, criteria, store, strict=True)
+            sums, messages = zip(
+                *(self._of_bucket(params, key, *part) for part in parts), strict=True
             )
+            value, gradient, status = functools.reduce(Evaluation.plus, sums)
             if self.mesh is not None:
                 value, gradient = lax.psum((value, gradient), sharding.AXIS)
                 status = lax.pmax(status, sharding.AXIS)
@@ -171,30 +179,45 @@ class Objective:
         store = map_batches(lambda _, __, m, r: jax.tree.map(lambda x: x[r], m), data, store, rows)
         return with_batches(data, map_batches(take, data, rows)), store, rows
 
-    def _total(
-        self,
-        params: Any,
-        criteria: tuple[Criterion, ...],
-        data: Dataset,
-        store: Store,
-        key: Array | None,
-    ) -> tuple[Array, tuple[Array, Store]]:
-        total, statuses, messages = jnp.zeros((), float), [], []
-        for bucket, criterion, stored in zip(data.buckets, criteria, store, strict=True):
+    def _of_bucket(
+        self, params: Any, key: Array | None, bucket: Bucket, criterion: Criterion, stored: tuple
+    ) -> tuple[Evaluation, tuple]:
+        """The sum over one bucket, and each of its batches' new messages."""
+
+        def total(params: Any, bucket: Bucket) -> tuple[Array, tuple]:
             terms = _bucket_terms(bucket, self.model, params, key, criterion, stored)
-            for batch, result in zip(bucket.batches, terms, strict=True):
-                counts, weights = batch.weights > 0, batch.weights.astype(total.dtype)
-                total += jnp.where(counts, weights * result.value.astype(total.dtype), 0).sum()
-                statuses.append(jnp.where(counts, result.status, 0).max())
-                statuses.append(
-                    flag(~jnp.all((weights >= 0) & (weights < jnp.inf)), Status.BAD_SETTING)
-                )
+            values, statuses = zip(*map(_weighted, bucket.batches, terms), strict=True)
             kept = (
                 jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None
                 for t in terms
             )
-            messages.append(tuple(kept))
-        return total, (worst(*statuses), tuple(messages))
+            return sum(values), (worst(*statuses), tuple(kept))
+
+        def evaluate(bucket: Bucket) -> tuple[Evaluation, tuple]:
+            (value, (status, kept)), gradient = jax.value_and_grad(total, has_aux=True)(
+                params, bucket
+            )
+            return Evaluation(value, gradient, status), kept
+
+        count = 1 if jax.tree.leaves(stored) else slabs.count(bucket, params)
+        if count == 1:
+            return evaluate(bucket)
+
+        def add(index: Array, so_far: Evaluation) -> Evaluation:
+            return so_far.plus(evaluate(slabs.slab(bucket, count, index))[0])
+
+        nothing = Evaluation(
+            jnp.zeros((), float), optax.tree.zeros_like(params), jnp.int32(Status.OK)
+        )
+        return lax.fori_loop(0, count, add, nothing), stored
+
+
+def _weighted(batch: Batch, terms: Term) -> tuple[Array, Array]:
+    """The weighted sum of the values, and the worst status among the examples that count."""
+    counts, weights = batch.weights > 0, batch.weights.astype(float)
+    is_sound = jnp.all((weights >= 0) & (weights < jnp.inf))
+    status = worst(jnp.where(counts, terms.status, 0).max(), flag(~is_sound, Status.BAD_SETTING))
+    return jnp.where(counts, weights * terms.value.astype(float), 0).sum(), status
 
 
 def _bucket_terms(

@@ -87,12 +87,8 @@ class Chunks:
         return functools.reduce(combine, results)
 
     def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
-        def combine(a: Evaluation, b: Evaluation) -> Evaluation:
-            value, gradient = optax.tree.add(a[:2], b[:2])
-            return Evaluation(value, gradient, jnp.maximum(a.status, b.status))
-
         return self._total(
-            lambda part: part.evaluate(request, NONE_KEPT, step)[0], combine
+            lambda part: part.evaluate(request, NONE_KEPT, step)[0], Evaluation.plus
         ), messages
 
     def survey(self, params: Any, probes: int) -> Survey:

@@ -1,0 +1,33 @@
+"""Cut a large batch into *slabs* that a CPU evaluates in turn, within its cache."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from latentsp.data.batches import Bucket
+from latentsp.graphs.graph import UNARY
+
+SCORES = 2**18  # unary scores in a slab; or one for each weight, since it adds to every gradient
+
+
+def count(bucket: Bucket, params: Any) -> int:
+    """How many slabs to take; 1 for the whole bucket."""
+    if len(bucket.batches) > 1 or jax.default_backend() != "cpu":
+        return 1
+    size, weights = len(bucket.batches[0]), sum(leaf.size for leaf in jax.tree.leaves(params))
+    scores = size * math.prod(bucket.graphs.shapes[UNARY])
+    return max(1, min(size, scores // max(SCORES, weights)))
+
+
+def slab(bucket: Bucket, count: int, index: Array) -> Bucket:
+    """The last slab overlaps the one before it, and gives those examples weight 0."""
+    (batch,) = bucket.batches
+    size = -(-len(batch) // count)
+    start = jnp.minimum(index * size, len(batch) - size)
+    own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), batch)
+    is_new = start + jnp.arange(size, dtype=start.dtype) >= index * size
+    return replace(bucket, batches=(replace(own, weights=jnp.where(is_new, own.weights, 0)),))
