@@ -155,3 +155,47 @@ def lattice(seed=0, scale=1.0, states=2):
 
 def path(seed=0, scale=1.0):
     return Model([3] * 5, {"edges": [(i, i + 1) for i in range(4)]}, seed, scale)
+
+
+def chain_likelihood(unary, pair, labels):
+    """The negative log-likelihood of fully labelled chains in float64, and its two gradients."""
+    alphas, betas = unary.copy(), np.zeros_like(unary)
+    for t in range(1, unary.shape[1]):
+        alphas[:, t] += np.logaddexp.reduce(alphas[:, t - 1, :, None] + pair, 1)
+        betas[:, -t - 1] = np.logaddexp.reduce(pair + (unary + betas)[:, -t, None], 2)
+    log_z = np.logaddexp.reduce(alphas[:, -1], 1)[:, None, None]
+    joint = alphas[:, :-1, :, None] + pair + (unary + betas)[:, 1:, None] - log_z[..., None]
+    chosen = np.eye(len(pair))[labels]
+    counts = np.einsum("nti,ntj->ij", chosen[:, :-1], chosen[:, 1:])
+    value = log_z.sum() - (chosen * unary).sum() - (counts * pair).sum()
+    return value, np.exp(alphas + betas - log_z) - chosen, np.exp(joint).sum((0, 1)) - counts
+
+
+class LinearChains:
+    """The regularised likelihood of scores `x @ weights` and one table, for SciPy to minimise."""
+
+    def __init__(self, x, labels, strength=1.0):
+        self.x, self.labels, self.strength = x, labels, strength
+        self.states = labels.max() + 1
+
+    def __call__(self, weights, pair):
+        value, unary, table = chain_likelihood(self.x @ weights, pair, self.labels)
+        value += self.strength * ((weights**2).sum() + (pair**2).sum()) / 2
+        emit = np.einsum("ntd,ntk->dk", self.x, unary)
+        return value, emit + self.strength * weights, table + self.strength * pair
+
+    def minimum(self):
+        """SciPy's, in coordinates that make the columns orthonormal."""
+        size, states = self.x.shape[-1], self.states
+        rows = np.concatenate(
+            [self.x.reshape(-1, size), np.sqrt(10 * self.strength) * np.eye(size)]
+        )
+        basis = np.linalg.inv(np.linalg.qr(rows, mode="r")) * np.sqrt(len(rows))
+
+        def in_basis(flat):
+            weights, pair = np.split(flat.reshape(-1, states), [size])
+            value, emit, table = self(basis @ weights, pair)
+            return value, np.concatenate([basis.T @ emit, table]).ravel()
+
+        start = np.zeros((size + states) * states)
+        return optimize.minimize(in_basis, start, jac=True, method="BFGS", tol=1e-4).fun

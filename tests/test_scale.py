@@ -12,6 +12,7 @@ from helpers import chain_data, grid_data, noisy_examples, run_script, segmenter
 from oracles import assert_trees_close
 
 import latentsp as lsp
+from latentsp.data import slabs
 from latentsp.learning import loop
 from latentsp.learning.trainer import prepare
 
@@ -75,6 +76,8 @@ def launch(folder, steps, die_at=None):
 jax.distributed.initialize({address!r}, 2, {rank}, cluster_detection_method="deactivate",
                            coordinator_bind_address={address!r})
 import optax
+from latentsp.learning.sources import NONE_KEPT, Request
+from latentsp.learning.trainer import prepare
 sizes = (4, 6, 4, 6, 6, 4, 6)
 mine = slice(2) if {rank} else slice(2, None)
 inputs, labels = noisy_examples(sizes)
@@ -98,6 +101,19 @@ except ValueError as error:
     assert "start from different parameters" in str(error)
 lsp.train(tagger, params, data, optimizer=optax.adam(0.1), state=state, max_steps={steps},
           check_every=2, callback=checkpoint, mesh=mesh)
+
+def noise(params, x, key):
+    return dict(unary=x * params + jax.random.normal(key, x.shape))
+
+# Both processes have the same example. With the same keys, their values would be equal too.
+pieces = lsp.chunked(lsp.factor_graph([3] * 4), inputs[:1], labels[:1], max_bytes=10**7)
+run = prepare(lsp.Trainer(noise, mesh=mesh), 0.0, pieces, None, None, 0)
+own, both = (
+    source.evaluate(Request(np.float32(0), np.float32(1)), NONE_KEPT, np.int32(0))[0].value
+    for source in (run.source.own, run.source)
+)
+assert abs(both - 2 * own) > 1e-3
+lsp.save(path.with_suffix(".default"), lsp.train(tagger, zeros(), data, mesh=mesh))
 """
     options = {"address": address, "folder": str(folder), "steps": steps, "die_at": die_at}
     return [run_script(script.format(rank=rank, **options), devices=1) for rank in range(2)]
@@ -117,6 +133,18 @@ def test_two_processes_survive_a_kill_and_give_one_devices_result(tmp_path):
     alone = lsp.train(tagger, zeros(), chain_data(), optimizer=optax.adam(0.1), max_steps=10)
     for rank in range(2):
         assert_trees_close(lsp.load(tmp_path / f"process{rank}").params, alone.params)
+    default = lsp.load(tmp_path / "process1.default")
+    assert default.status == lsp.Status.OK
+    assert_trees_close(default.params, lsp.train(tagger, zeros(), chain_data()).params, 5e-3)
+
+
+def test_slabs_add_up_to_the_whole_batch(monkeypatch):
+    data = lsp.dataset(lsp.chain(5, 3), *noisy_examples([5] * 11), np.arange(11.0))
+    whole = lsp.train(tagger, zeros(), data, optimizer=SGD, max_steps=2)
+    monkeypatch.setattr(slabs, "SCORES", 50)
+    assert slabs.count(data.buckets[0], zeros()) == 3
+    in_slabs = lsp.train(lambda *x: tagger(*x), zeros(), data, optimizer=SGD, max_steps=2)
+    np.testing.assert_allclose(in_slabs.objective, whole.objective, rtol=1e-5)
 
 
 def test_chunks_from_a_memory_map_give_the_full_batch_result(tmp_path):

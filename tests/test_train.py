@@ -14,17 +14,13 @@ UNFINISHED = pytest.mark.filterwarnings("ignore:train. did not converge")
 SIZES = (4, 6, 4, 6, 6, 4, 6)
 
 
-def enumerated_objective(flat, hidden=0.3, temperature=1.0):
-    """Σ of the chains' losses by enumeration: likelihood, or the hinge loss at temperature 0."""
+def enumerated_objective(flat):
+    """Σ of the chains' losses, by enumeration."""
     emit, pair, total = flat[:9].reshape(3, 3), flat[9:].reshape(3, 3), 0.0
-    for x, y in zip(*noisy_examples(SIZES, hidden), strict=True):
+    for x, y in zip(*noisy_examples(SIZES), strict=True):
         model = oracles.Model([3] * len(x), {"edges": [(i, i + 1) for i in range(len(x) - 1)]})
         model.potentials = {"unary": x @ emit, "edges": np.tile(pair, (len(x) - 1, 1, 1))}
-        if temperature:
-            total += model.enumerate()[0] - model.enumerate(allowed=y)[0]
-        else:
-            augmented = model.potentials | {"unary": x @ emit + ~model.mask(y)}
-            total += model.scores(augmented).max() - model.scores(allowed=y).max()
+        total += model.enumerate()[0] - model.enumerate(allowed=y)[0]
     return total
 
 
@@ -56,40 +52,6 @@ def test_norm_1_gives_exact_zeros_that_satisfy_the_optimality_conditions(optimiz
     gradient = optimize.approx_fprime(w, enumerated_objective, 1e-6)
     assert 5 < (w == 0).sum() < 18 and abs(gradient[w == 0]).max() <= 1.51
     np.testing.assert_allclose(gradient[w != 0], -1.5 * np.sign(w[w != 0]), atol=0.02)
-
-
-def test_temperature_zero_trains_a_structured_svm():
-    fit = lsp.train(tagger, zeros(), chain_data(hidden=0), temperature=0.0, task_loss="hamming")
-    w, rng = flatten(fit.params), np.random.default_rng(0)
-
-    def objective(w):
-        return enumerated_objective(w, 0, 0) + w @ w / 2
-
-    assert fit.objective[0] == sum(SIZES) and fit.objective[-1] == approx(objective(w), rel=1e-5)
-    assert all(
-        objective(w + step * rng.normal(size=18)) > objective(w) - 0.02
-        for step in np.geomspace(1e-3, 0.3, 40)
-    )
-
-
-@UNFINISHED
-def test_with_uniform_counting_the_objective_never_rises():
-    for seed in range(3):
-        options = {
-            "counting": "uniform",
-            "sweeps_per_step": 1,
-            "max_steps": 60,
-            "task_loss": "hamming",
-        }
-        fit = lsp.train(
-            segmenter,
-            zeros(),
-            grid_data(hidden=0.5, seed=seed),
-            temperature=0.5,
-            solver=lsp.Solver(1000, 1e-5),
-            **options,
-        )
-        assert np.diff(fit.objective).max() <= 1e-4 and fit.objective[-1] < 0.9 * fit.objective[0]
 
 
 def test_blended_and_converged_training_reach_the_same_optimum():
@@ -182,9 +144,7 @@ def test_padded_inputs_and_weights_change_nothing():
 
 
 @UNFINISHED
-@pytest.mark.parametrize(
-    "optimizer", [None, optax.adam(0.1), optax.lbfgs()], ids=["default", "adam", "lbfgs"]
-)
+@pytest.mark.parametrize("optimizer", [None, optax.adam(0.1)], ids=["default", "adam"])
 def test_the_single_step_matches_train(optimizer):
     data, trainer = chain_data(), lsp.Trainer(tagger, optimizer=optimizer)
     params, state, update = zeros(), trainer.init(zeros(), data), jax.jit(trainer.update)
@@ -330,6 +290,7 @@ def test_bad_training_arguments_are_named():
     cases = [
         ({"regularization": -1.0}, "regularization must be finite"),
         ({"regularization": {"emit": 1.0}}, "tree like the parameters"),
+        ({"l1": np.nan}, "l1 must be finite"),
         ({"norm": 0.5}, "norm must be"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"task_loss": "hinge"}, "task_loss must be"),

@@ -45,8 +45,8 @@ _ADVICE = {
     ),
     Status.STALLED: (
         "training stopped short of an optimum, because no step lowers the objective: centre any "
-        "feature that varies little about a large value, or use float64; on a loopy graph, raise "
-        'sweeps_per_step or the temperature, or try counting="uniform"'
+        "feature that varies little about a large value, start from smaller weights, or use "
+        'float64; on a loopy graph, raise sweeps_per_step or the temperature, or try "uniform"'
     ),
     Status.INTERRUPTED: "interrupted: this is the last finished step, and its state can resume",
     Status.NO_LABELLING: "no feasible labelling was found, although one may exist",

@@ -7,11 +7,11 @@ stay and the messages get more sweeps.
 """
 
 import enum
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from latentsp.core.arrays import full
 from latentsp.core.pytree import pytree, select
@@ -20,6 +20,7 @@ from latentsp.learning.criteria import Effort
 from latentsp.learning.guards import Finding, Order, Verdict
 from latentsp.learning.lbfgs import LbfgsState, flat
 from latentsp.learning.metric import Metric
+from latentsp.learning.penalty import Slopes
 
 WINDOW, STAGE_WINDOW = 10, 3  # steps over which progress is judged, at the end and before it
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
@@ -73,11 +74,11 @@ def magnitude(value: Array, metric: Metric) -> Array:
     return jnp.clip(abs(value), 1e-4 * metric.size, 10 * metric.size)
 
 
-def is_stationary(
-    value: Array, steepest: Any, metric: Metric, temperature: Array, tolerance: Array
-) -> Array:
+def is_stationary(value: Array, slopes: Slopes, metric: Metric, tolerance: Array) -> Array:
     allowed = jnp.maximum(tolerance, LEAST_TOLERANCE) * magnitude(value, metric)
-    return metric.is_resolved & (metric.sure_gain(flat(steepest), temperature) <= allowed)
+    return metric.is_resolved & (
+        metric.sure_gain(flat(slopes.steepest), slopes.is_pinned) <= allowed
+    )
 
 
 def _first_that_holds(*cases: tuple[Array, int], otherwise: int) -> Array:
@@ -173,7 +174,15 @@ class Descent:
         is_flat |= record.rests >= MAX_RESTS
         is_checked = record.phase == Phase.CHECK.value
         has_converged = (is_flat | is_checked) & ~is_warm & finding.is_settled
-        has_converged &= is_stationary(value, finding.steepest, metric, t, self.tolerance)
+        # A colder objective can be more curved, so the same gradient promises less.
+        tolerance = jnp.maximum(self.tolerance, LEAST_TOLERANCE) * jnp.maximum(
+            metric.temperature / t, 1
+        )
+        has_converged = lax.cond(
+            has_converged,
+            lambda: is_stationary(value, finding.slopes, metric, tolerance),
+            lambda: False,
+        )
         has_stalled = is_checked & (record.fruitless_checks >= MAX_FRUITLESS_CHECKS)
         phase = _first_that_holds(
             (is_flat & is_warm, Phase.COOL), (is_flat, Phase.CHECK), otherwise=Phase.TRIAL
@@ -188,12 +197,12 @@ class Descent:
     def _after_rejection(self, watch: Watch, finding: Finding, least_gain: Array) -> Watch:
         # Towards the minimum of a parabola, by a power of two. Its products are exact, so every
         # copy that XLA makes of the trial point agrees, and a resumed run repeats it to the bit.
-        old, slope = watch.record.recent[0], finding.slope
+        old, slope = watch.record.recent[0], finding.predicted
         ideal = slope / (2 * (old - finding.value + slope))
         shrink = jnp.where(ideal > 0.35, 0.5, jnp.where(ideal > 0.18, 0.25, 0.125))
         noise = jnp.maximum(jnp.finfo(old.dtype).eps * abs(old), least_gain / 2)
         limit = jnp.where(finding.was_settled, MAX_TRIES, MAX_TRIES_UNSETTLED)
-        gives_up = ~(-slope > noise) | (watch.tries + 1 >= limit)
+        gives_up = ~(abs(slope) > noise) | (watch.tries + 1 >= limit)
         phase = _first_that_holds((gives_up, Phase.REST), otherwise=Phase.TRIAL)
         return watch._replace(phase=phase, rate=watch.rate * shrink, tries=watch.tries + 1)
 
@@ -202,7 +211,7 @@ class Descent:
             watch.phase == p.value for p in (Phase.START, Phase.TRIAL, Phase.REPORT)
         )
         is_sound, gain = finding.problem == Status.OK.value, watch.record.recent[0] - finding.value
-        descends = (gain > 0) & (gain >= -1e-4 * finding.slope)
+        descends = (gain > 0) & (gain >= -1e-4 * finding.predicted)
         is_accepted, failed = is_sound & ~is_report & (descends | ~is_trial), ~is_sound & ~is_trial
         least_gain = self.tolerance * magnitude(finding.value, memory.metric)
 

@@ -10,6 +10,7 @@ from latentsp.core.arrays import full
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status
 from latentsp.learning.criteria import Effort
+from latentsp.learning.penalty import Slopes
 
 
 class Order(NamedTuple):
@@ -29,8 +30,8 @@ class Finding(NamedTuple):
     problem: Array  # the status that makes it unusable, or OK
     is_settled: Array  # its messages have converged
     was_settled: Array  # and so had those at the current weights
-    slope: Array  # the change in value that the old gradient predicted
-    steepest: Any
+    predicted: Array  # the change in value, by the old gradient
+    slopes: Slopes
     is_last: Array  # a step that ends now is the last of this call
 
 

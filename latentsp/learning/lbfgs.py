@@ -107,10 +107,8 @@ def _update(
         is_pinned: the weights that an L1 penalty holds at zero.
     """
     metric, pairs, weights, gradient = state.metric, state.pairs, flat(params), flat(grad)
-    move, change = weights - state.params, gradient - state.gradient
-    if is_pinned is not None:
-        change = jnp.where(ravel_pytree(is_pinned)[0] & (move == 0), 0, change)
-    move, change = metric.of_move(move), metric.of_gradient(change)
+    free, move = metric.projection(is_pinned), metric.of_move(weights - state.params)
+    change = free(metric.of_gradient(gradient - state.gradient))
     distance, steepening = optax.tree.norm(move), optax.tree.norm(change)
     has_moved = is_comparable & (distance > 0)
     is_curved = has_moved & (
@@ -127,10 +125,11 @@ def _update(
     )
     pairs = pairs.in_units(units / old)._replace(weights=jnp.where(is_kept, pairs.weights, 0))
     pair = (jnp.where(is_curved, x, 0) for x in (move / units, change * units))
-    direction, pairs = _two_loops(pairs, *pair, units * metric.of_gradient(flat(steepest)))
+    direction, pairs = _two_loops(pairs, *pair, units * free(metric.of_gradient(flat(steepest))))
     pairs = pairs._replace(count=pairs.count + is_curved.astype(jnp.int32))
-    updates = _unflat(-metric.to_move(units * direction), params)
-    return updates, LbfgsState(metric, pairs, units, squares, weights, gradient)
+    return _unflat(-metric.to_move(free(units * direction)), params), LbfgsState(
+        metric, pairs, units, squares, weights, gradient
+    )
 
 
 LBFGS = optax.GradientTransformationExtraArgs(_init, _update)  # type: ignore[arg-type]

@@ -7,12 +7,14 @@ of M. Weights are laid out in rows, one for each feature, and all columns share 
 """
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from latentsp.core.arrays import IN_BOUNDS, full, namespace, set_at, to_host
 from latentsp.core.pytree import pytree
@@ -63,10 +65,30 @@ class Metric:
         """Newton's step, as a share of the gradient, if the curvature is JᵀJ / 10 ε: about its most."""
         return 10 * self.kappa
 
-    def sure_gain(self, gradient: Array, temperature: Array) -> Array:
-        """About what a step would still gain if the objective were as curved as it can be."""
-        sharpening = jnp.minimum(temperature / self.temperature, 1)
-        return self.safe_scale * sharpening * jnp.square(self.of_gradient(gradient)).sum()
+    def projection(self, is_pinned: Any) -> Callable[[Array], Array]:
+        """In the metric's units, onto the moves that leave this tree of pinned weights alone."""
+        if is_pinned is None:
+            return lambda vector: vector
+        is_pinned = ravel_pytree(is_pinned)[0]
+
+        def basis(is_held: Array) -> Array:
+            parts = jnp.where(is_held[None], 0, self.root), jnp.diag(is_held.astype(float))
+            return jnp.linalg.qr(jnp.concatenate(parts))[0][: len(is_held)]
+
+        bases = jax.vmap(basis, 1)(is_pinned[self.block])
+
+        def project(vector: Array) -> Array:
+            inside = jnp.einsum(
+                "kij,klj,lk->ik", bases, bases, vector[self.block], precision="highest"
+            )
+            return jnp.where(is_pinned, 0, vector).at[self.block].set(inside)
+
+        return project
+
+    def sure_gain(self, gradient: Array, is_pinned: Any) -> Array:
+        """About what a step would gain if the objective were as curved as it can be."""
+        free = self.projection(is_pinned)(self.of_gradient(gradient))
+        return self.safe_scale * jnp.square(free).sum()
 
 
 def _rows(params: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+_PLUMBING = ("chain", "scale", "identity", "init_empty_state", "with_extra_args_support")
 _REFUSED = {"lookahead": "keeps two sets of parameters", "sophia": "needs second derivatives"}
 
 
@@ -29,12 +30,14 @@ def _functions(part: Any, seen: set[int]) -> Iterator[Callable]:
         yield from _functions(own, seen)
 
 
+def _makers(optimizer: optax.GradientTransformation) -> list[str]:
+    return [f.__qualname__.partition(".")[0] for f in _functions(optimizer.update, set())]
+
+
 def name_of(optimizer: optax.GradientTransformation) -> str:
     """Such as "scale_by_adam". It leaves out rates and their schedules, which may change."""
-    makers = (f.__qualname__.partition(".")[0] for f in _functions(optimizer.update, set()))
-    public = (name for name in makers if hasattr(optax, name) or hasattr(optax.contrib, name))
-    plumbing = ("chain", "scale", "identity", "with_extra_args_support")
-    parts = dict.fromkeys(n for n in public if n not in plumbing and not n.endswith("_schedule"))
+    public = (n for n in _makers(optimizer) if hasattr(optax, n) or hasattr(optax.contrib, n))
+    parts = dict.fromkeys(n for n in public if n not in _PLUMBING and not n.endswith("_schedule"))
     return ", ".join(parts) or "plain steps"
 
 
@@ -44,7 +47,7 @@ def check_optimizer(optimizer: Any) -> None:
             f"optimizer must be an optax optimizer, such as optax.adam(0.01); got {optimizer!r}"
         )
     for name, reason in _REFUSED.items():
-        if name in name_of(optimizer):
+        if any(name in maker for maker in _makers(optimizer)):
             raise ValueError(
                 f"train cannot use optax's {name}, which {reason}: use it in a loop of your own "
                 "round latentsp.loss"
@@ -68,7 +71,7 @@ def update(
 ) -> tuple[Any, Any]:
     """Offer the objective to line searches, and its gradient to SAM, which takes nothing else."""
     offered = extras | {"value_fn": objective}
-    if "sam" in name_of(optimizer).split(", "):
+    if "sam" in _makers(optimizer):
         offered = {"grad_fn": lambda params, _: jax.grad(objective)(params)}
     taken = inspect.signature(optimizer.update).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in taken.values()):

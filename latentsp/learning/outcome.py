@@ -29,8 +29,8 @@ def _has_diverged(values: Array, steps: Array, is_noisy: bool) -> Array:
 
 @jax.jit
 def _is_stationary(stepper: Stepper, search: Search, units: Metric, tolerance: Array) -> Array:
-    steepest = stepper.penalty.steepest(search.params, search.gradient)
-    return is_stationary(search.value, steepest, units, units.temperature, tolerance)
+    slopes = stepper.penalty.slopes(search.params, search.gradient)
+    return is_stationary(search.value, slopes, units, tolerance)
 
 
 def judged(

@@ -1,6 +1,6 @@
 """The regulariser (C / p) ‖w‖_p^p + l1 ‖w‖_1. Under an L1 term, steps stay in an orthant."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,11 @@ from jax import Array
 from latentsp.core.arrays import as_array, is_concrete, namespace, to_host
 from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
+
+
+class Slopes(NamedTuple):
+    steepest: Any
+    is_pinned: Any  # the weights that an L1 term holds at zero; None if there is no such term
 
 
 @pytree
@@ -64,13 +69,14 @@ class Penalty:
 
         return gradient if self.l1 is None else jax.tree.map(one, self.l1, params, gradient)
 
-    def pinned(self, params: Any, steepest: Any) -> Any:
-        """Which weights the L1 term holds at zero; None if there is no such term."""
-        return (
-            None
-            if self.l1 is None
-            else jax.tree.map(lambda w, g: (w == 0) & (g == 0), params, steepest)
-        )
+    def slopes(self, params: Any, gradient: Any) -> Slopes:
+        def is_pinned(c: Array, w: Array, g: Array) -> Array:
+            return (c > 0) & (w == 0) & (g == 0)
+
+        steepest = self.steepest(params, gradient)
+        if self.l1 is None:
+            return Slopes(steepest, None)
+        return Slopes(steepest, jax.tree.map(is_pinned, self.l1, params, steepest))
 
     def project(self, params: Any, gradient: Any, moved: Any) -> Any:
         """Stop at zero each penalised weight that would cross it, or leave it uphill."""

@@ -43,7 +43,8 @@ def refill(template: Any, leaves: Sequence[Any]) -> Any:
     if [x.shape for x in expected] != [np.shape(x) for x in leaves]:
         return None
     pairs = zip(leaves, expected, strict=True)
-    return jax.tree.unflatten(structure, [as_array(new, old.dtype) for new, old in pairs])
+    typed = (new if new.dtype == old.dtype else as_array(new, old.dtype) for new, old in pairs)
+    return jax.tree.unflatten(structure, typed)
 
 
 def saved_optimizer(state: TrainState, template: Any, kind: str) -> Any:

@@ -48,13 +48,13 @@ class Stepper:
     def propose(self, search: Search, objective: Callable[[Any], Array]) -> tuple[Any, Any]:
         """The optimizer's updates and its new state. Some optimizers call the `objective`."""
         penalty, params = self.penalty, search.params
-        steepest = penalty.steepest(params, search.gradient)
+        steepest, is_pinned = penalty.slopes(params, search.gradient)
         hints = self.guard.order(search.watch).hints
         extras = {"value": search.value, "grad": steepest}
         if hints:
             extras |= hints | {
                 "grad": search.gradient,
-                "is_pinned": penalty.pinned(params, steepest),
+                "is_pinned": is_pinned,
             }
 
         def program(params: Any) -> Array:
@@ -100,7 +100,7 @@ class Stepper:
             is_settled,
             search.is_settled,
             slope,
-            penalty.steepest(params, gradient),
+            penalty.slopes(params, gradient),
             is_last,
         )
         watch, verdict = self.guard.judge(search.watch, finding, search.memory)
