@@ -36,13 +36,13 @@ def perturbed(glyph: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def make_words(context: Context) -> list[tuple[list, list]]:
-    """Images and labels, to train and to test."""
+    """Images and labels, to train, to validate and to test."""
     chars, rng = context.load("chars74k/chars74k_20x20.npz"), np.random.default_rng(0)
     letter = np.where(chars["labels"] >= 10, (chars["labels"].astype(int) - 10) % 26, -1)
     spellings = np.array([[ord(c) - ord("a") for c in word] for word in VOCABULARY.split()])
-    is_test, splits = rng.random(len(letter)) < 0.25, []
-    for part, count in (~is_test, 4000), (is_test, 1000):
-        pools = [chars["images"][part & (letter == k)].astype(float) for k in range(26)]
+    parts, splits = np.digitize(rng.random(len(letter)), [0.25, 0.4]), []
+    for part, count in (2, 10_000), (1, 1000), (0, 2000):
+        pools = [chars["images"][(parts == part) & (letter == k)].astype(float) for k in range(26)]
         y = list(spellings[rng.integers(len(spellings), size=count)])
         splits.append(
             ([np.stack([perturbed(rng.choice(pools[k]), rng) for k in word]) for word in y], y)

@@ -111,7 +111,7 @@ def test_l1_with_l2_gives_a_generic_solvers_optimum_and_its_zeros():
     estimator = ChainCRF(regularization=0.5, l1=3.0).fit(x, y)
     weights = np.vstack([estimator.params_[k] for k in ("unary", "bias", "edges")])
     assert estimator.objective_[-1] == approx(best.fun, rel=1e-4)
-    assert 10 < (weights == 0).sum()
+    assert (weights == 0).sum() > 10
     np.testing.assert_array_equal(weights == 0, best.x.reshape(2, -1, 3).sum(0) == 0)
 
 
@@ -198,5 +198,6 @@ def test_messages_that_never_converge_are_not_ok():
             grid_data(hidden=0.6),
             task_loss="hamming",
             solver=lsp.Solver(5, 1e-12),
+            tolerance=0.0,
         )
     assert fit.status == lsp.Status.STALLED and fit.steps < 200

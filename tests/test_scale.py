@@ -14,7 +14,7 @@ from oracles import assert_trees_close
 import latentsp as lsp
 from latentsp.data import slabs
 from latentsp.learning import loop
-from latentsp.learning.trainer import prepare
+from latentsp.learning.preparation import prepare
 
 SGD = optax.sgd(0.02)
 
@@ -77,7 +77,7 @@ jax.distributed.initialize({address!r}, 2, {rank}, cluster_detection_method="dea
                            coordinator_bind_address={address!r})
 import optax
 from latentsp.learning.sources import NONE_KEPT, Request
-from latentsp.learning.trainer import prepare
+from latentsp.learning.preparation import prepare
 sizes = (4, 6, 4, 6, 6, 4, 6)
 mine = slice(2) if {rank} else slice(2, None)
 inputs, labels = noisy_examples(sizes)

@@ -15,6 +15,7 @@ from stored_runs import FIXTURES, RUNS, small_model
 from test_estimators import problem
 
 import latentsp as lsp
+from latentsp.learning import default, lbfgs, metric
 
 pytestmark = pytest.mark.filterwarnings("ignore:train. did not converge")
 
@@ -39,6 +40,17 @@ def test_a_half_finished_run_resumes_with_its_messages(name):
     cold = stored_runs.train(name, half.params, forgotten)
     assert abs(cold.objective[0] - rest.objective[0]) > 10 * abs(
         rest.objective[0] - stored["objective"][0]
+    )
+
+
+def test_a_history_longer_than_todays_keeps_its_newest_pairs(monkeypatch):
+    half = lsp.load(FIXTURES / "version1_runs.lsp")["lbfgs"]["half"]
+    monkeypatch.setattr(lbfgs, "LONGEST_HISTORY", 2)
+    units = metric.plain_metric(half.params)
+    memory, _ = default.from_version1.__wrapped__(half.state, half.params, units, np.float32(1))
+    moves, _, _, added, *_ = half.state.optimizer
+    np.testing.assert_allclose(
+        memory.pairs.moves * memory.units[None], moves[added - 2 : added], rtol=1e-5
     )
 
 

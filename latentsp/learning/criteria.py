@@ -26,7 +26,6 @@ from latentsp.model.potentials import Checked, add_potentials, has_bad_scores, w
 
 Pair = tuple[Messages, Messages]  # of the free problem and of the clamped one
 NO_MESSAGES = Messages({}), Messages({})
-TRAINING_SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
 MAX_EXTRA_SWEEPS = 2000
 
 
@@ -48,8 +47,8 @@ class Effort(NamedTuple):
     """How hard one evaluation sweeps."""
 
     factor: Scalar  # times the solvers' sweeps
+    residual: Scalar  # that is enough, even if the solvers' tolerance is smaller
     is_cooled: Scalar  # the clamped problems get the free ones' sweeps, since neither can converge
-    is_lenient: Scalar  # to the square root of the tolerance, as in annealing
 
 
 class Criterion:
@@ -125,13 +124,9 @@ class Program1(Criterion):
             solver = settings.solver
             sweeps = jnp.where(effort.is_cooled, self.free.solver.max_sweeps, solver.max_sweeps)
             more = jnp.minimum(sweeps, MAX_EXTRA_SWEEPS // effort.factor) * effort.factor
-            # A fixed number of sweeps shows nothing, so a check takes the usual tolerance.
-            is_fixed = (solver.tolerance == 0) & (effort.factor > 1)
-            tolerance = jnp.where(is_fixed, TRAINING_SOLVER.tolerance, solver.tolerance)
-            tolerance = jnp.where(effort.is_lenient, jnp.sqrt(tolerance), tolerance)
-            return replace(
-                settings, solver=Solver(jnp.maximum(more, sweeps), tolerance, solver.unroll)
-            )
+            tolerance = jnp.maximum(solver.tolerance, effort.residual)
+            solver = Solver(jnp.maximum(more, sweeps), tolerance, solver.unroll)
+            return replace(settings, solver=solver)
 
         return replace(self, free=harder(self.free), clamped=harder(self.clamped))
 

@@ -25,7 +25,8 @@ class Fit:
         steps: how many this call took.
         status: a `Status` value.
         objective: (max_steps + 1,) Program 1 at the start and after each step; the last value
-            repeats after a stop. A minibatch's value is scaled up to the whole data set.
+            repeats after a stop. A minibatch's value is scaled up to the whole data set. While the
+            default optimizer cools, all but the first and last are at their step's temperature.
         validation: the mean held-out loss at each check; empty without `validation`.
     """
 

@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from latentsp.core.arrays import full
@@ -74,7 +73,7 @@ class EveryStep:
         return Begun(record, full((), False, bool))
 
     def order(self, watch: Begun) -> Order:
-        return Order(watch.has_begun, np.float32(1), self.temperature, None, {})
+        return Order(watch.has_begun, full((), 1), self.temperature, None, {})
 
     def judge(self, watch: Begun, finding: Finding, memory: Any) -> tuple[Begun, Verdict]:
         failed = finding.problem != Status.OK.value

@@ -25,7 +25,7 @@ FADING, POOLING = 0.9, 0.01  # of the squares: with each pair, and towards their
 class Pairs(NamedTuple):
     """Optax's ring of pairs, in the refined units."""
 
-    count: Array  # one more than the pairs so far
+    turn: Array  # one more than the pairs so far
     moves: Array  # (history, weights)
     changes: Array  # of the gradient
     weights: Array  # (history,) 1 / (move · change); 0 for no pair
@@ -53,22 +53,21 @@ def _unflat(vector: Array, like: Any) -> Any:
     return unravel(vector.astype(values.dtype))
 
 
-def _init(params: Any) -> LbfgsState:
+def init(params: Any) -> LbfgsState:
     size = sum(map(np.size, jax.tree.leaves(params)))
     history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
-    pairs = Pairs(full((), 1, np.int32), *full((2, history, size), 0), full(history, 0))
-    return LbfgsState(
-        plain_metric(params), pairs, full(size, 0), full((2, size), 0), *full((2, size), 0)
-    )
+    rows, zeros = full((history, size), 0), full(size, 0)
+    pairs = Pairs(full((), 1, np.int32), rows, rows, full(history, 0))
+    return LbfgsState(plain_metric(params), pairs, zeros, full((2, size), 0), zeros, zeros)
 
 
 def _two_loops(pairs: Pairs, move: Array, change: Array, gradient: Array) -> tuple[Array, Pairs]:
     """Optax takes a new pair as the difference between its arguments and those in its state."""
-    state = optax.ScaleByLBFGSState(pairs.count, 0 * move, gradient - change, *pairs[1:])
+    state = optax.ScaleByLBFGSState(pairs.turn, 0 * move, gradient - change, *pairs[1:])
     optimizer = optax.scale_by_lbfgs(len(pairs.weights), scale_init_precond=False)
     direction, new = optimizer.update(gradient, state, move)
     rows = new.diff_params_memory, new.diff_updates_memory, new.weights_memory
-    return direction, Pairs(pairs.count, *rows)
+    return direction, Pairs(pairs.turn, *rows)
 
 
 def refined(squares: Array, move: Array, change: Array) -> tuple[Array, Array]:
@@ -76,7 +75,7 @@ def refined(squares: Array, move: Array, change: Array) -> tuple[Array, Array]:
 
     Each goes only halfway to its weight's own scale. Their common factor lies between the short
     step of Barzilai and Borwein and the long one, and nearer the short one if the pairs cannot span
-    the weights. These took the fewest steps on the training sets of OCR, CoNLL and the letters image.
+    the weights. This took the fewest steps in training on OCR, CoNLL and the letters image.
     """
     curvature = optax.tree.vdot(move, change)
     squares = FADING * squares + jnp.square(jnp.stack([move, change])) / curvature
@@ -111,25 +110,23 @@ def _update(
     change = free(metric.of_gradient(gradient - state.gradient))
     distance, steepening = optax.tree.norm(move), optax.tree.norm(change)
     has_moved = is_comparable & (distance > 0)
-    is_curved = has_moved & (
-        optax.tree.vdot(move, change) > jnp.maximum(1e-6 * distance * steepening, 1e-30)
-    )
+    least = jnp.maximum(1e-6 * distance * steepening, 1e-30)
+    is_curved = has_moved & (optax.tree.vdot(move, change) > least)
 
     # Weights that are far out make scores behave as if the temperature were higher.
     first = metric.safe_scale * jnp.maximum(1, abs(value) / (10 * metric.size))
     is_kept = state.units[0] * trust > 0
     old = jnp.where(is_kept, state.units * jnp.sqrt(trust), jnp.sqrt(first))
     longer = old * jnp.where(has_moved, 2**0.5, 1)  # where the objective is straight or concave
-    units, squares = select(
-        is_curved, refined(state.squares, move, change), (longer, state.squares)
-    )
+    found = refined(state.squares, move, change)
+    units, squares = select(is_curved, found, (longer, state.squares))
     pairs = pairs.in_units(units / old)._replace(weights=jnp.where(is_kept, pairs.weights, 0))
-    pair = (jnp.where(is_curved, x, 0) for x in (move / units, change * units))
-    direction, pairs = _two_loops(pairs, *pair, units * free(metric.of_gradient(flat(steepest))))
-    pairs = pairs._replace(count=pairs.count + is_curved.astype(jnp.int32))
-    return _unflat(-metric.to_move(free(units * direction)), params), LbfgsState(
-        metric, pairs, units, squares, weights, gradient
-    )
+    move, change = (jnp.where(is_curved, x, 0) for x in (move / units, change * units))
+    slope = units * free(metric.of_gradient(flat(steepest)))
+    direction, pairs = _two_loops(pairs, move, change, slope)
+    pairs = pairs._replace(turn=pairs.turn + is_curved.astype(jnp.int32))
+    updates = _unflat(-metric.to_move(free(units * direction)), params)
+    return updates, LbfgsState(metric, pairs, units, squares, weights, gradient)
 
 
-LBFGS = optax.GradientTransformationExtraArgs(_init, _update)  # type: ignore[arg-type]
+LBFGS = optax.GradientTransformationExtraArgs(init, _update)  # type: ignore[arg-type]

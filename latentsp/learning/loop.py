@@ -130,23 +130,30 @@ _run_default = quick_jit("capacity", runs_long=True)(run)
 _ask_alone = jax.jit(lambda stepper, search: stepper.ask(search, None))
 
 
+def _ask_compiled(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, Request]:
+    return _ask_alone(stepper, progress.search)
+
+
 def _calls_objective(stepper: Stepper, search: Search) -> bool:
     calls = []
-    jax.eval_shape(lambda x: stepper.propose(x, lambda _: calls.append(1) or x.value), search)
+
+    def objective(params: Any) -> Array:
+        calls.append(params)
+        return jnp.zeros((), float)
+
+    jax.eval_shape(lambda search: stepper.propose(search, objective), search)
     return bool(calls)
 
 
 def stretches(stepper: Stepper, source: Source, start: Progress, capacity: int) -> Callable:
-    """`run` as a function of the progress and the goal, even if the host must fetch or sum the data.
+    """`run` as a function of progress and goal, even if the host must fetch or sum the data.
 
     The host then takes one step a call, and runs a line search's own loop in Python.
     """
     if source.is_traceable:
         compiled = _run_default if stepper.optimizer is LBFGS else run
         return lambda progress, goal: compiled(stepper, source, progress, goal, capacity)
-    ask: Callable = lambda stepper, _, progress: _ask_alone(stepper, progress.search)  # noqa: E731
-    if _calls_objective(stepper, start.search):
-        ask = jax.disable_jit()(_ask)
+    ask = jax.disable_jit()(_ask) if _calls_objective(stepper, start.search) else _ask_compiled
 
     def one_step(progress: Progress, _: Array) -> tuple[Progress, list[Array]]:
         goal = int(progress.step) + 1

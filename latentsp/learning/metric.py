@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from latentsp.core.arrays import IN_BOUNDS, full, namespace, set_at, to_host
+from latentsp.core.arrays import IN_BOUNDS, as_array, full, namespace, set_at, to_host
 from latentsp.core.pytree import pytree
 from latentsp.learning.penalty import Penalty
 from latentsp.learning.survey import Survey
@@ -44,7 +44,7 @@ class Metric:
     inverse: Array  # of `root`
     temperature: Array  # ε
     kappa: Array  # κ
-    size: Array  # ε times the number of variables: roughly the objective at zero weights
+    size: Array  # roughly the objective at zero weights, if every label were known
     is_resolved: Array  # rounding hides no direction that the regulariser leaves open
 
     def _mixed(self, matrix: Array, vector: Array) -> Array:
@@ -62,7 +62,7 @@ class Metric:
 
     @property
     def safe_scale(self) -> Array:
-        """Newton's step, as a share of the gradient, if the curvature is JᵀJ / 10 ε: about its most."""
+        """Newton's step as a share of the gradient, at about the most curvature: JᵀJ / 10 ε."""
         return 10 * self.kappa
 
     def projection(self, is_pinned: Any) -> Callable[[Array], Array]:
@@ -97,7 +97,8 @@ def _rows(params: Any) -> np.ndarray:
     ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
     places = np.arange(ends[-1], dtype=np.int32)
     shared = Counter(size for shape in shapes for size in set(shape))
-    sizes = [size for shape in shapes if len(shape) > 1 for size in shape[::-1] if size > 1]
+    tables = [shape for shape in shapes if len(shape) > 1 and all(shape)]
+    sizes = [size for shape in tables for size in shape[::-1] if size > 1]
     if not sizes or len(places) <= MOST_PROBES // 4:
         return places[:, None]
     columns, rows = max(sizes, key=shared.__getitem__), []
@@ -108,7 +109,10 @@ def _rows(params: Any) -> np.ndarray:
 
 
 def plan(params: Any) -> tuple[int, tuple[int, int]]:
-    """The number of probes that a survey needs, and the shape of the dense block."""
+    """The number of probes that a survey needs, and the shape of the dense block.
+
+    Saved states have arrays of that shape, so changing it needs a migration.
+    """
     (rows, columns), weights = _rows(params).shape, sum(map(np.size, jax.tree.leaves(params)))
     wanted = -(-SAMPLES_PER_ROW * min(rows, MAX_ROWS) // columns)
     probes = max(min(wanted, MOST_PROBES, MAX_SAMPLE_ENTRIES // max(weights, 1)), FEWEST_PROBES)
@@ -118,9 +122,9 @@ def plan(params: Any) -> tuple[int, tuple[int, int]]:
 def plain_metric(params: Any) -> Metric:
     """The weights' own units, in arrays of the shapes that `measure` gives."""
     rows = plan(params)[1][0]
-    scales = full(sum(map(np.size, jax.tree.leaves(params))), 1)
-    identity = np.eye(rows, dtype=scales.dtype)
-    return Metric(scales, _rows(params)[:rows], identity, identity, *full(3, 1), np.True_)
+    scales, one = full(sum(map(np.size, jax.tree.leaves(params))), 1), full((), 1)
+    block, identity = as_array(_rows(params)[:rows]), as_array(np.eye(rows), float)
+    return Metric(scales, block, identity, identity, one, one, one, full((), True, bool))
 
 
 def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) -> Metric:
@@ -149,7 +153,7 @@ def measure(found: Survey, penalty: Penalty, params: Any, temperature: Array) ->
     finest = RESOLUTION * np.finfo(dtype).eps
     root = xp.linalg.qr(xp.concatenate([own, xp.diag(xp.maximum(ridge, finest))]), mode="r")
     is_hidden = (ridge > 0) & (ridge < finest) & (abs(xp.diag(root)) < 2 * finest)
-    size = temperature * found.variables
+    size = xp.maximum(temperature, found.typical_cost()) * found.variables
     return Metric(
         scales, block, root, xp.linalg.inv(root), temperature, kappa, size, ~is_hidden.any()
     )

@@ -11,8 +11,7 @@ import optax
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from latentsp.core.arrays import SKIP_PADDING, namespace, to_host
-from latentsp.core.axes import HostOrDevice
+from latentsp.core.arrays import SKIP_PADDING
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import Status, flag, worst
 from latentsp.data import minibatch, sharding, slabs
@@ -20,7 +19,7 @@ from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batc
 from latentsp.data.mapping import ModelFunction, map_bucket
 from latentsp.graphs.graph import Graph
 from latentsp.learning.criteria import NO_MESSAGES, Criterion, Effort, Example, Term
-from latentsp.model.evidence import as_mask, pad_labels
+from latentsp.model.evidence import pad_labels
 from latentsp.model.potentials import pad_checked
 
 Store = tuple[tuple[Any, ...], ...]  # for each batch of each bucket, its examples' messages
@@ -72,20 +71,6 @@ class Objective:
 
         return map_batches(zeros, data)
 
-    def has_labels(self, data: Dataset) -> HostOrDevice:
-        """Whether any example has something to teach."""
-        found = []
-        for bucket, criterion in to_host(tuple(zip(data.buckets, self.criteria, strict=True))):
-            found.append(~criterion.needs_labels())
-            for batch in bucket.batches:
-                xp, states = namespace(bucket), bucket.graphs.max_states
-                counts = xp.atleast_2d(bucket.graphs.num_states)[batch.graph_ids]
-                allowed = as_mask(batch.labels, states)
-                counts = counts[:, : allowed.shape[1], None]
-                is_ruled_out = ~allowed & (np.arange(states, dtype=np.int32)[None, None] < counts)
-                found.append((is_ruled_out.any((1, 2)) & (batch.weights != 0)).any())
-        return namespace(found).array(found).any()
-
     def no_visits(self, data: Dataset, store: Store) -> Store:
         """Visits that change nothing when they are stored."""
         if self.batch_size is None:
@@ -136,9 +121,8 @@ class Objective:
             if key is not None:
                 key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
             parts = zip(data.buckets, criteria, store, strict=True)
-            sums, messages = zip(
-                *(self._of_bucket(params, key, *part) for part in parts), strict=True
-            )
+            results = (self._of_bucket(params, key, *part) for part in parts)
+            sums, messages = zip(*results, strict=True)
             value, gradient, status = functools.reduce(Evaluation.plus, sums)
             if self.mesh is not None:
                 value, gradient = lax.psum((value, gradient), sharding.AXIS)
@@ -191,12 +175,11 @@ class Objective:
                 jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None
                 for t in terms
             )
-            return sum(values), (worst(*statuses), tuple(kept))
+            return optax.tree.sum(values), (worst(*statuses), tuple(kept))
 
         def evaluate(bucket: Bucket) -> tuple[Evaluation, tuple]:
-            (value, (status, kept)), gradient = jax.value_and_grad(total, has_aux=True)(
-                params, bucket
-            )
+            with_gradient = jax.value_and_grad(total, has_aux=True)
+            (value, (status, kept)), gradient = with_gradient(params, bucket)
             return Evaluation(value, gradient, status), kept
 
         count = 1 if jax.tree.leaves(stored) else slabs.count(bucket, params)

@@ -1,5 +1,6 @@
 """Optax optimizers as users pass them: what they are made of, and what they take."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,6 +62,10 @@ def init(optimizer: optax.GradientTransformation, params: Any) -> Any:
     )
 
 
+def _gradient_at(objective: Callable[[Any], Array], params: Any, step: int) -> Any:
+    return jax.grad(objective)(params)
+
+
 def update(
     optimizer: optax.GradientTransformation,
     gradient: Any,
@@ -72,7 +77,7 @@ def update(
     """Offer the objective to line searches, and its gradient to SAM, which takes nothing else."""
     offered = extras | {"value_fn": objective}
     if "sam" in _makers(optimizer):
-        offered = {"grad_fn": lambda params, _: jax.grad(objective)(params)}
+        offered = {"grad_fn": functools.partial(_gradient_at, objective)}
     taken = inspect.signature(optimizer.update).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in taken.values()):
         offered = {name: value for name, value in offered.items() if name in taken}

@@ -10,11 +10,11 @@ from jax import Array
 from latentsp.core.arrays import is_concrete, namespace, to_host
 from latentsp.core.status import Status
 from latentsp.learning import default
-from latentsp.learning.descent import LEAST_TOLERANCE, WINDOW, is_stationary
 from latentsp.learning.fit import Fit
 from latentsp.learning.loop import Source
 from latentsp.learning.metric import Metric
 from latentsp.learning.stepper import Search, Stepper
+from latentsp.learning.stopping import LEAST_TOLERANCE, WINDOW, is_stationary
 
 GROWTH = 10  # of the objective over the whole run, that counts as divergence
 
@@ -36,21 +36,17 @@ def _is_stationary(stepper: Stepper, search: Search, units: Metric, tolerance: A
 def judged(
     fit: Fit, stepper: Stepper, source: Source, search: Search, tolerance: Any, is_noisy: bool
 ) -> Fit:
-    values, steps, status, is_settled, tolerance = to_host(
-        (fit.objective, fit.steps, fit.status, search.is_settled, tolerance)
-    )
-    xp = namespace(values, status, tolerance)
-    is_running = status <= Status.NOT_CONVERGED.value
-    change = abs(values[xp.maximum(steps - 1, 0)] - values[-1])
-    is_flat = change <= xp.maximum(tolerance, LEAST_TOLERANCE) * abs(values[-1])
-    may_be_done = (status == Status.NOT_CONVERGED.value) & is_flat & is_settled
+    """The fit, as OK if it has converged on all of its data, and as DIVERGED if it has."""
+    values, steps, status = to_host((fit.objective, fit.steps, fit.status))
+    xp = namespace(values, tolerance)
+    tolerance = xp.maximum(tolerance, LEAST_TOLERANCE)
+    is_flat = abs(values[xp.maximum(steps - 1, 0)] - values[-1]) <= tolerance * abs(values[-1])
+    may_be_done = (status == Status.NOT_CONVERGED.value) & is_flat & to_host(search.is_settled)
     if not is_noisy and (not is_concrete(may_be_done) or may_be_done):
-        units = default.surveyed(
-            source, stepper.penalty, search.params, stepper.guard.temperature, False
-        )
+        temperature = stepper.guard.temperature
+        units = default.surveyed(source, stepper.penalty, search.params, temperature, False)
         is_done = may_be_done & to_host(_is_stationary(stepper, search, units, tolerance))
         status = xp.where(is_done, np.int32(Status.OK), status)
-    status = xp.where(
-        is_running & _has_diverged(values, steps, is_noisy), np.int32(Status.DIVERGED), status
-    )
+    has_diverged = (status <= Status.NOT_CONVERGED.value) & _has_diverged(values, steps, is_noisy)
+    status = xp.where(has_diverged, np.int32(Status.DIVERGED), status)
     return replace(fit, status=jax.device_put(status))

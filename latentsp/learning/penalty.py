@@ -40,7 +40,7 @@ class Penalty:
             return optax.tree.sum(terms) / power
 
         parts = (self.smooth, self.norm), (self.l1, 1)
-        return sum(total(*part) for part in parts if part[0] is not None)
+        return optax.tree.sum([total(*part) for part in parts if part[0] is not None])
 
     def curvatures(self, params: Any) -> HostOrDevice:
         """(weights,) C for p = 2, and for other penalties a stand-in of the same strength."""

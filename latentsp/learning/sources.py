@@ -22,7 +22,7 @@ from latentsp.data.batches import Dataset
 from latentsp.data.chunks import Chunked
 from latentsp.learning.loop import DataEnded, Kept, Source
 from latentsp.learning.objective import Evaluation, Objective, Request
-from latentsp.learning.survey import Survey, survey
+from latentsp.learning.survey import Survey, has_labels, survey
 
 NONE_KEPT = Kept((), ())
 _survey = quick_jit("probes")(survey)
@@ -59,7 +59,7 @@ class InMemory:
         return _survey(self.objective, self.data, params, probes)
 
     def has_labels(self) -> Any:
-        return self.objective.has_labels(self.data)
+        return has_labels(self.objective, self.data)
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Chunks:
     def _bytes_needed(self, part: Dataset) -> int:
         arguments = self.place(part), Request(self.params, full((), 1)), NONE_KEPT, np.int32(0)
         use = InMemory.evaluate.lower(*arguments).compile().memory_analysis()  # type: ignore[attr-defined]
+        assert use is not None
         # The inputs exist three times: as read, as stacked, and on the device.
         return 3 * use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
 
@@ -149,7 +150,7 @@ class AcrossProcesses:
         try:
             own, messages = self.own.evaluate(request, messages, step)
         except DataEnded:  # the others wait for this process's part of the sum
-            own, has_ended = Evaluation(full((), 0), request.params, np.int32(0)), True
+            own, has_ended = Evaluation(full((), 0), request.params, full((), 0, np.int32)), True
         votes = np.append(np.arange(len(Status)) == int(own.status), has_ended).astype(
             own.value.dtype
         )

@@ -1,5 +1,6 @@
-"""One pass over the examples, without inference, that finds how strongly weights move scores."""
+"""What is found out about the data without inference: above all, how weights move scores."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from latentsp.core.arrays import per_row
+from latentsp.core.arrays import namespace, per_row, to_host
+from latentsp.core.axes import HostOrDevice
 from latentsp.data import sharding
 from latentsp.data.batches import Batch, Bucket, Dataset
 from latentsp.data.mapping import map_bucket
 from latentsp.graphs.graph import UNARY, Graph
+from latentsp.learning.criteria import Criterion
 from latentsp.learning.objective import Objective
+from latentsp.model.evidence import as_mask
 from latentsp.model.potentials import Checked, is_shared
 
 
@@ -24,6 +28,10 @@ class Survey(NamedTuple):
     variables: Array  # their weighted count
     costs: Array  # the sum of the task loss's entries
     num_costs: Array  # and how many are not zero
+
+    def typical_cost(self) -> Array:
+        """The mean of the task loss's entries that are not zero; 0 if there are none."""
+        return self.costs / namespace(self).where(self.num_costs > 0, self.num_costs, 1)
 
 
 def _scrambled(bits: Array) -> Array:
@@ -36,9 +44,8 @@ def _signs(seed: Array, shape: tuple[int, ...]) -> Array:
     """Each depends on the seed and on its own indices, so padding changes none of them."""
     bits = jnp.broadcast_to(_scrambled(seed), shape)
     for axis in range(len(shape)):
-        bits += lax.broadcasted_iota(np.uint32, shape, axis) * np.uint32(
-            0x9E3779B1 ** (axis + 1) % 2**32
-        )
+        stride = np.uint32(0x9E3779B1 ** (axis + 1) % 2**32)
+        bits += stride * lax.broadcasted_iota(np.uint32, shape, axis)
     return jnp.where(_scrambled(bits) >> 31 > 0, 1.0, -1.0).astype(float)
 
 
@@ -68,26 +75,19 @@ def _probed(params: Any, objective: Objective, bucket: Bucket, probe: Array) -> 
     sums = map_bucket(
         bucket, objective.model, params, None, nothing, lambda x, _: (x.ids, x.weights), one
     )
-    return sum(own.sum() for own in sums)
+    return jnp.concatenate(sums).sum()
 
 
-def _counts(objective: Objective, data: Dataset) -> Array:
-    total = jnp.zeros(3, float)
-    for bucket, criterion in zip(data.buckets, objective.criteria, strict=True):
-
-        def one(example: Batch, bucket: Bucket = bucket, criterion: Any = criterion) -> Array:
-            extras = criterion.extra_potentials(dict(example.shapes), example.labels)
-            costs = jnp.concatenate(
-                [jnp.zeros(1), *(abs(x).ravel() for x in jax.tree.leaves(extras))]
-            )
-            costs = jnp.where(costs < jnp.inf, costs, 0)
-            variables = (bucket.graph(example.graph_ids).num_states > 0).sum()
-            return example.weights.astype(float) * jnp.array(
-                [variables, costs.sum(), (costs > 0).sum()], float
-            )
-
-        total += sum(jax.vmap(one)(batch).sum(0) for batch in bucket.batches)
-    return total
+def _counts(bucket: Bucket, criterion: Criterion, example: Batch) -> Array:
+    """One example's part of the survey's last three sums."""
+    assert example.labels is not None
+    extras = jax.tree.leaves(criterion.extra_potentials(dict(example.shapes), example.labels))
+    costs = jnp.concatenate([jnp.zeros(1, float), *(abs(x).ravel().astype(float) for x in extras)])
+    costs = jnp.where(costs < jnp.inf, costs, 0)
+    variables = (bucket.graph(example.graph_ids).num_states > 0).sum()
+    return example.weights.astype(float) * jnp.array(
+        [variables, costs.sum(), (costs > 0).sum()], float
+    )
 
 
 def survey(objective: Objective, data: Dataset, params: Any, probes: int) -> Survey:
@@ -96,12 +96,32 @@ def survey(objective: Objective, data: Dataset, params: Any, probes: int) -> Sur
 
         def sample(probe: Array) -> Array:
             def total(params: Any) -> Array:
-                return sum(_probed(params, objective, bucket, probe) for bucket in data.buckets)
+                return jnp.stack([_probed(params, objective, b, probe) for b in data.buckets]).sum()
 
             return ravel_pytree(jax.grad(total)(params))[0].astype(float)
 
         samples = lax.map(sample, jnp.arange(probes, dtype=np.uint32))
-        found = Survey(samples, *_counts(objective, data))
+        counts = [
+            jax.vmap(functools.partial(_counts, bucket, criterion))(batch)
+            for bucket, criterion in zip(data.buckets, objective.criteria, strict=True)
+            for batch in bucket.batches
+        ]
+        found = Survey(samples, *jnp.concatenate(counts).sum(0))
         return (), found if objective.mesh is None else lax.psum(found, sharding.AXIS)
 
     return sharding.spread(local, objective.mesh, data)(data, (), (objective, params))[1]
+
+
+def has_labels(objective: Objective, data: Dataset) -> HostOrDevice:
+    """Whether any example has something to teach. With concrete data this compiles nothing."""
+    found = []
+    for bucket, criterion in to_host(tuple(zip(data.buckets, objective.criteria, strict=True))):
+        found.append(~criterion.needs_labels())
+        for batch in bucket.batches:
+            xp, states = namespace(bucket), bucket.graphs.max_states
+            counts = xp.atleast_2d(bucket.graphs.num_states)[batch.graph_ids]
+            allowed = as_mask(batch.labels, states)
+            counts = counts[:, : allowed.shape[1], None]
+            is_ruled_out = ~allowed & (np.arange(states, dtype=np.int32)[None, None] < counts)
+            found.append((is_ruled_out.any((1, 2)) & (batch.weights != 0)).any())
+    return namespace(found).array(found).any()

@@ -23,10 +23,11 @@ from latentsp.learning.loop import Progress, Source
 from latentsp.learning.monitor import EarlyStopping, supervise
 from latentsp.learning.objective import Request
 from latentsp.learning.outcome import judged
+from latentsp.learning.preparation import is_noisy, placed_afresh, prepare
 from latentsp.learning.state import TrainState
 from latentsp.learning.stepper import Stepper
 from latentsp.learning.task_loss import TaskLossArgument
-from latentsp.learning.trainer import Trainer, is_noisy, placed_afresh, prepare
+from latentsp.learning.trainer import Trainer
 from latentsp.model.counting import CountingArgument
 
 
@@ -61,10 +62,13 @@ def train(
     progress: bool = False,
     l1: Any = 0.0,
 ) -> Fit:
-    """Minimise Program 1: (C / p) ‖w‖_p^p plus the weighted sum of the examples' `loss`.
+    """Minimise Program 1: (C / p) ‖w‖_p^p + l1 ‖w‖_1 plus the weighted sum of the examples' `loss`.
 
     Each step solves the clamped problems, sweeps the free ones, and moves the weights. Messages are
     kept from step to step. Ctrl-C returns the last finished step, with status INTERRUPTED.
+
+    The status is OK if the run converged, or if `validation` ended it. Convergence cannot be seen
+    from minibatches or under dropout: such a run is OK if it took its steps without diverging.
 
     Args:
         model: `model(params, x)` gives one example's potentials. If it has a parameter called
@@ -75,20 +79,23 @@ def train(
             as for `loss`.
         regularization: C; a number, or a tree of them that is a prefix of `params`.
         norm: p ≥ 1. With 1, weights become exactly zero.
+        l1: the strength of an L1 term beside that one, in the same forms as `regularization`.
         optimizer: any optax optimizer, which runs for `max_steps`. The default is an L-BFGS that
-            stops by itself; with minibatches or random keys it is Adam with a decaying rate.
+            adapts to the features' scales, cools to a low temperature, and stops by itself. With
+            minibatches or random keys it is Adam with a decaying rate.
         batch_size: examples for each step, by default all.
         key: seeds the minibatches and the model's keys.
         solver: for the clamped problems, and the tolerance of the free ones. By default 100 sweeps
             and 1e-3; with `criterion="marginals"`, 10 unrolled sweeps.
-        sweeps_per_step: the most sweeps of the free problems in one evaluation; None is the
-            solver's. It applies only where messages are kept.
+        sweeps_per_step: the most sweeps of the free problems in one step; None is the solver's.
+            It applies only where messages are kept. 1 with `counting="uniform"` is Program 2.
         max_steps: the most steps to take in this call.
         state: an earlier fit's, to resume from.
         mesh: spreads the examples over its axis "data".
         criterion: "program" for `loss`, or "marginals" for `marginal_loss`.
         keep_messages: False starts each visit from fresh messages, which saves their memory.
-        tolerance: the default optimizer stops when ten steps gain less than this share.
+        tolerance: the default optimizer stops when ten steps gain less than this share, if the
+            gradient is small and the messages have converged.
         validation: held-out data. Training stops after `patience` checks without a new best loss.
         callback: called with the `Fit` so far at each check; it may return True to stop.
         check_every: steps between checks.

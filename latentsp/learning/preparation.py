@@ -1,0 +1,228 @@
+"""Check the options of training, and build from them what the loop takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh
+
+from latentsp.algorithms.settings import check_non_negative, check_settings
+from latentsp.algorithms.solver import Solver, check_solver
+from latentsp.core.arrays import as_array, full, is_concrete, namespace, to_host
+from latentsp.core.pytree import not_differentiable
+from latentsp.core.status import Status, flag, worst
+from latentsp.data import sharding
+from latentsp.data.batches import Dataset, check_dataset, map_batches
+from latentsp.data.chunks import Chunked
+from latentsp.data.mapping import takes_key
+from latentsp.graphs.graph import Graph
+from latentsp.learning import default, optimizers
+from latentsp.learning.criteria import Criterion, Marginal, check_program
+from latentsp.learning.descent import Descent
+from latentsp.learning.guards import EveryStep
+from latentsp.learning.lbfgs import LBFGS
+from latentsp.learning.loop import Kept, Progress, Source
+from latentsp.learning.losses import TRUNCATED
+from latentsp.learning.objective import Objective
+from latentsp.learning.penalty import check_penalty
+from latentsp.learning.sources import NONE_KEPT, AcrossProcesses, Chunks, InMemory, Stream
+from latentsp.learning.state import TrainState, warm_store
+from latentsp.learning.stepper import Search, Stepper
+
+if TYPE_CHECKING:
+    from latentsp.learning.trainer import Trainer
+
+TRAINING_SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
+STOCHASTIC_DEFAULT = optax.adam(lambda step: 0.01 / jnp.sqrt(1 + step.astype(float) / 200))
+
+
+def _check_params(params: Any) -> Any:
+    def check(path: tuple, leaf: Any) -> Array:
+        is_array = isinstance(leaf, float | np.ndarray | np.floating | Array)
+        if not is_array or not jnp.issubdtype(jnp.result_type(leaf), jnp.floating):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is not an array of floats; keep what is not "
+                "trained out of params, and let the model close over it"
+            )
+        return as_array(leaf, jnp.result_type(leaf))
+
+    if not jax.tree.leaves(params):
+        raise ValueError("params holds no arrays to train")
+    return jax.tree.map_with_path(check, params)
+
+
+def check_labelled(data: Any) -> None:
+    check_dataset(data)
+    if data.buckets[0].batches[0].labels is None:
+        raise ValueError("the data set has no labels to train on")
+
+
+def is_noisy(trainer: Trainer, data: Any) -> bool:
+    """Whether the objective differs from step to step."""
+    size = _batch_size(trainer, data) if isinstance(data, Dataset) else None
+    return isinstance(data, Iterator) or size is not None or takes_key(trainer.model)
+
+
+def _criterion(trainer: Trainer, graph: Graph) -> Criterion:
+    options = trainer.clamped_counting, trainer.clamped_loss, trainer.hidden_temperature
+    temperature, counting, sweeps = trainer.temperature, trainer.counting, trainer.sweeps_per_step
+    if trainer.criterion == "marginals":
+        if any(option is not None for option in (trainer.task_loss, *options)):
+            raise ValueError(
+                'criterion="marginals" has no task loss, clamped problem or hidden temperature'
+            )
+        return Marginal(check_settings(graph, temperature, counting, trainer.solver or TRUNCATED))
+    if trainer.criterion != "program":
+        raise ValueError(f'criterion must be "program" or "marginals"; got {trainer.criterion!r}')
+    solver = trainer.solver or TRAINING_SOLVER
+    program = check_program(graph, temperature, counting, trainer.task_loss, solver, *options)
+    if sweeps is None or not trainer.keep_messages:
+        return program
+    if is_concrete(sweeps) and not sweeps >= 1:
+        raise ValueError(f"sweeps_per_step must be at least 1, or None; got {sweeps}")
+    blended = replace(program.free, solver=check_solver(replace(solver, max_sweeps=sweeps)))
+    return replace(program, free=blended)
+
+
+def _batch_size(trainer: Trainer, data: Dataset) -> int | None:
+    """None if every step sees every example."""
+    size = trainer.batch_size
+    if not (size is None or (isinstance(size, int | np.integer) and size >= 1)):
+        raise ValueError(f"batch_size must be a positive integer; got {size!r}")
+    return int(size) if size and size < len(data) else None
+
+
+def _placed(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
+    check_labelled(data)
+    criteria = tuple(_criterion(trainer, bucket.graph(0)) for bucket in data.buckets)
+    sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
+    mesh, size = sharding.local_mesh(trainer.mesh), _batch_size(trainer, data)
+    objective = Objective(criteria, trainer.model, sizes, size, trainer.keep_messages, mesh)
+    return InMemory(objective, not_differentiable(sharding.deal_dataset(data, mesh)), seed)
+
+
+def placed_afresh(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
+    """A whole data set whose messages are not kept."""
+    return _placed(replace(trainer, keep_messages=False, batch_size=None), seed, data)
+
+
+@jax.jit
+def _seed(key: Array | None) -> Array:
+    return jax.random.bits(jax.random.key(0) if key is None else key, (2,), jnp.uint32)
+
+
+def _of_this_process(seed: Array) -> Array:
+    key = jax.random.wrap_key_data(jnp.asarray(seed), impl="threefry2x32")
+    return jax.random.key_data(jax.random.fold_in(key, jax.process_index()))
+
+
+def _source(trainer: Trainer, params: Any, data: Any, seed: Array) -> Source:
+    if isinstance(data, Dataset):
+        return _placed(trainer, seed, data)
+    if not isinstance(data, Chunked | Iterator):
+        raise TypeError(
+            "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
+            f"sets; got {type(data).__name__}"
+        )
+    if trainer.batch_size is not None:
+        raise ValueError(
+            "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
+        )
+    place = functools.partial(placed_afresh, trainer, seed)
+    return Chunks(place, data, params) if isinstance(data, Chunked) else Stream(place, data)
+
+
+def _kept(source: Source, data: Any, state: TrainState | None, mesh: Mesh | None) -> Kept:
+    if not isinstance(source, InMemory):
+        return NONE_KEPT
+    store = source.objective.cold_store(data)
+    store = sharding.deal(store if state is None else warm_store(data, store, state.messages), mesh)
+    return Kept(store, sharding.shard(source.objective.no_visits(source.data, store), mesh))
+
+
+def _begun(
+    trainer: Trainer, params: Any, data: Any, source: Source, state: TrainState | None
+) -> tuple[Stepper, Search]:
+    penalty = check_penalty(params, trainer.regularization, trainer.norm, trainer.l1)
+    temperature = check_non_negative(trainer.temperature, "temperature")
+    tolerance = check_non_negative(trainer.tolerance, "tolerance")
+    penalty, temperature, tolerance = not_differentiable((penalty, temperature, tolerance))
+    # The first release used Adam for any `batch_size`, even one that holds every example.
+    resumes_adam = trainer.batch_size is not None and state is not None and not default.wrote(state)
+    if trainer.optimizer is None and not is_noisy(trainer, data) and not resumes_adam:
+        # One sweep a step is Program 2 as printed, which does not cool.
+        may_cool = trainer.sweeps_per_step is None or to_host(as_array(trainer.sweeps_per_step)) > 1
+        memory, record = default.start(source, penalty, params, temperature, may_cool, state)
+        stepper = Stepper(
+            penalty, Descent(temperature, tolerance, memory.metric.temperature), LBFGS
+        )
+        return stepper, stepper.begin(params, memory, record)
+    optimizer = STOCHASTIC_DEFAULT if trainer.optimizer is None else trainer.optimizer
+    optimizers.check_optimizer(optimizer)
+    running = full((), Status.OK if is_noisy(trainer, data) else Status.NOT_CONVERGED, np.int32)
+    stepper = Stepper(penalty, EveryStep(temperature, running), optimizer)
+    if state is None:
+        return stepper, stepper.begin(params, optimizers.init(optimizer, params), ())
+    return stepper, stepper.begin(params, state.optimizer_state(optimizer, params), ())
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that the loop takes, placed on the devices."""
+
+    stepper: Stepper
+    source: Source
+    start: Progress
+    data: Any
+    seed: Array
+    mesh: Mesh | None  # this process's
+
+    def conclude(self, progress: Progress) -> tuple[TrainState, Array]:
+        """The state to resume from, and the status."""
+        store, search, optimizer = progress.messages.store, progress.search, self.stepper.optimizer
+        if isinstance(self.data, Dataset):
+            store = map_batches(
+                lambda _, batch, x: sharding.collect(x, len(batch), self.mesh), self.data, store
+            )
+        memory = tuple(jax.tree.leaves((search.memory, search.watch.record)))
+        first, step, status = to_host((progress.first_step, progress.step, progress.status))
+        status = worst(status, flag(~self.stepper.penalty.is_valid(), Status.BAD_SETTING))
+        step = namespace(step).maximum(step, first)
+        step, seed, status = jax.device_put((step, self.seed, status))
+        kind = default.KIND if optimizer is LBFGS else optimizers.name_of(optimizer)
+        return TrainState(step, seed, memory, tuple(jax.tree.leaves(store)), kind), status
+
+
+def prepare(
+    trainer: Trainer,
+    params: Any,
+    data: Any,
+    state: TrainState | None,
+    key: Array | None,
+    steps: int,
+) -> Run:
+    if not isinstance(state, TrainState | None):
+        raise TypeError(f"state must be an earlier fit's state; got {type(state).__name__}")
+    params, mesh = not_differentiable(_check_params(params)), sharding.local_mesh(trainer.mesh)
+    step, seed = to_host(as_array(state.step if state else 0, np.int32)), full(2, 0, np.uint32)
+    if state is not None:
+        seed = state.key
+    elif key is not None or is_noisy(trainer, data):  # drawing a seed compiles a program
+        seed = _seed(key)
+    is_shared = trainer.mesh is not None and trainer.mesh.is_multi_process
+    source = _source(trainer, params, data, _of_this_process(seed) if is_shared else seed)
+    messages = _kept(source, data, state, mesh)
+    if trainer.mesh is not None and is_shared:
+        source = AcrossProcesses(source, trainer.mesh)
+        source.check_agreement(params, int(step))
+    stepper, search = _begun(trainer, params, data, source, state)
+    start = sharding.replicate(Progress.before(step, steps, search, NONE_KEPT), mesh)
+    return Run(stepper, source, start._replace(messages=messages), data, seed, mesh)
