@@ -1,70 +1,56 @@
-"""Blending against converged inference.
+"""One sweep a step against converged inference.
 
-The fully connected yeast model, without dropout, with uniform counting and full-batch Adam at one
-constant rate, so the objective is the dual that both runs minimise. The target is what 20 sweeps a
-step reach in 100 steps. Compilation is not counted.
+The first draw of the letters image with 90% hidden, uniform counting and the default optimizer, so
+every run lowers the same dual. All solve the clamped problems to a residual of 0.001 in each step.
+The first row is Program 2 as printed. Times are to within 1% and 0.1% of the lowest objective that
+any run reached, without compilation.
 """
 
 import time
 from collections.abc import Iterator
 
 import numpy as np
-import optax
 from matplotlib.figure import Figure
 
 import latentsp as lsp
 from benchmarks.harness import Context, table
-from benchmarks.multilabel import load, model, untrained
+from benchmarks.letters import Draw
 
-EVERY = 10  # steps between readings of the clock, each of which returns to the host
+SWEEPS = {"1": 1, "20, the default": 20, "until converged": 2000}
+TEMPERATURES = 1.0, 0.5
+
+
+def curve(draw: Draw, sweeps: int, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    """The seconds and the objective after each step."""
+    clock, began = [], time.perf_counter()
+    fit = draw.train(
+        temperature=temperature,
+        counting="uniform",
+        solver=lsp.Solver(2000, 1e-3),
+        sweeps_per_step=sweeps,
+        callback=lambda _: clock.append(time.perf_counter()),
+        check_every=1,
+    )
+    return np.array(clock[: fit.steps]) - began, np.asarray(fit.objective)[1 : fit.steps + 1]
 
 
 def run(context: Context) -> Iterator[str]:
-    x, y, _, _ = load(context, "yeast")
-    graph, start = untrained(x, y, connected=True)
-    data, adam = lsp.dataset(graph, x, y), optax.adam(1e-2)
-
-    def without_dropout(params: dict, x: np.ndarray) -> dict:
-        return model(params, x, None)
-
-    def curve(sweeps: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
-        clock = []
-        options = {
-            "counting": "uniform",
-            "solver": lsp.Solver(tolerance=0.0),
-            "optimizer": adam,
-            "check_every": EVERY,
-        }
-        began = time.perf_counter()
-        fit = lsp.train(
-            without_dropout,
-            start,
-            data,
-            sweeps_per_step=sweeps,
-            max_steps=steps,
-            callback=lambda _: clock.append(time.perf_counter()),
-            **options,
+    draw, rows = Draw(np.loadtxt(context.data / "letters_image.txt", int), 0.9, 0), []
+    curve(draw, 20, 1.0)
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    for ax, temperature in zip(figure.subplots(1, 2), TEMPERATURES, strict=True):
+        curves = {name: curve(draw, sweeps, temperature) for name, sweeps in SWEEPS.items()}
+        best = min(values.min() for _, values in curves.values())
+        for name, (seconds, values) in curves.items():
+            ax.loglog(seconds, np.maximum(values / best - 1, 1e-5), label=f"sweeps a step: {name}")
+            reached = (np.flatnonzero(values <= best * (1 + share)) for share in (0.01, 0.001))
+            cells = (
+                f"{seconds[i[0]]:.2f} ({i[0] + 1})" if i.size else "not reached" for i in reached
+            )
+            rows.append([f"{temperature:g}", name, *cells])
+        ax.set(
+            title=f"temperature {temperature:g}", xlabel="seconds", ylabel="share above the lowest"
         )
-        return np.array(clock) - began, np.asarray(fit.objective[EVERY::EVERY])
-
-    curve(1, EVERY)
-    curves = {20: curve(20, 100), 1: curve(1, 200)}
-    figure, rows = Figure(figsize=(5, 3.5), layout="constrained"), []
-    ax = figure.subplots()
-    for sweeps, (seconds, values) in curves.items():
-        ax.semilogy(seconds, values, label=f"sweeps a step: {sweeps}")
-        reached = np.flatnonzero(values <= curves[20][1].min())
-        rows.append(
-            [
-                sweeps,
-                *(
-                    [EVERY * (reached[0] + 1), f"{seconds[reached[0]]:.1f}"]
-                    if reached.size
-                    else ["not reached"] * 2
-                ),
-            ]
-        )
-    ax.set(xlabel="seconds", ylabel="objective")
     ax.legend()
-    yield table(["sweeps a step", "steps to the target", "seconds"], rows)
+    yield table(["temperature", "sweeps a step", "seconds (steps) to 1%", "to 0.1%"], rows)
     yield context.picture(figure, "blending")

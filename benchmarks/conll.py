@@ -1,9 +1,10 @@
 """CoNLL-2000 chunking with sparse features.
 
-Both taggers get the same dicts: words and tags in a window of five, their pairs, and tag triples.
-`regularization=2`, and otherwise the defaults: each has weights for the features and tags that
-occur together, and stops when ten steps gain less than 1e-5. With tags unknown, CRFsuite trains on
-the unbroken tagged runs. Times and the process's peak memory include the handling of the dicts.
+Both taggers get the same dicts, with 335,674 features: words and tags in a window of five, their
+pairs, and tag triples. `regularization=2` is CRFsuite's `c2=1`, and `l1` its `c1`. Otherwise both
+have their defaults: weights for the features and tags that occur together, and a stop when ten
+steps gain less than 1e-5. With tags unknown, CRFsuite trains on the unbroken tagged runs. Times and
+the process's peak memory include the handling of the dicts.
 """
 
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ def f1(predicted: list[list[str]], truth: list[list[str]]) -> float:
     return 200 * len(guesses & answers) / (len(guesses) + len(answers))
 
 
-def measure(folder: Path, is_peer: bool, unknown: float) -> list[str]:
+def measure(folder: Path, is_peer: bool, unknown: float, l1: float) -> list[str]:
     (x, y), (x_test, y_test) = read(folder / "train.txt"), read(folder / "test.txt")
     rng = np.random.default_rng(0)
     y = [[None if rng.random() < unknown else tag for tag in tags] for tags in y]
@@ -73,29 +74,32 @@ def measure(folder: Path, is_peer: bool, unknown: float) -> list[str]:
             for known, run in groupby(own, lambda p: p[1] is not None)
             if known
         ]
-        tagger, seconds = timed(
-            Crfsuite, [[p[0] for p in r] for r in runs], [[p[1] for p in r] for r in runs], False
-        )
+        x, y = ([[pair[side] for pair in run] for run in runs] for side in (0, 1))
+        tagger, seconds = timed(Crfsuite, x, y, False, l1)
+        weights = tagger.num_weights
     else:
-        tagger, seconds = timed(ChainCRF(regularization=2.0).fit, x, y)
+        tagger, seconds = timed(ChainCRF(regularization=2.0, l1=l1).fit, x, y)
+        weights = sum(map(np.count_nonzero, tagger.params_.values()))
     predicted, cold = timed(tagger.predict, x_test)
     speeds = (f"{sum(map(len, x_test)) / t:,.0f}" for t in (cold, timed(tagger.predict, x_test)[1]))
-    name = "CRFsuite" if is_peer else f"latentsp ({tagger.n_features_in_:,} features)"
+    name = "CRFsuite" if is_peer else "latentsp"
     return [
         name,
         f"{unknown:.0%}",
+        f"{l1:g}",
         f"{f1(predicted, y_test):.2f}",
+        f"{weights:,}",
         f"{seconds:.0f}",
-        f"{peak_memory() / 1e9:.1f}",
+        f"{peak_memory() / 1e9:.2f}",
         *speeds,
     ]
 
 
 def run(context: Context) -> Iterator[str]:
     rows = [
-        in_new_process(measure, context.data / "conll2000", peer, share)
-        for share in (0, 0.7)
+        in_new_process(measure, context.data / "conll2000", peer, share, l1)
+        for share, l1 in ((0, 0.0), (0.7, 0.0), (0, 1.0))
         for peer in (False, True)
     ]
-    header = "", "tags unknown", "chunk F1", "training (s)", "memory (GB)"
+    header = "", "tags unknown", "`l1`", "chunk F1", "weights not 0", "training (s)", "memory (GB)"
     yield table([*header, "tokens/s, first call", "tokens/s, second"], rows)

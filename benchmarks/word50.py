@@ -2,26 +2,29 @@
 
 **The data is not the paper's**, so the figures are not comparable with its best rows (20.4% of
 words for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50 five-letter
-words is spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 4,000
-words to train and 1,000 to test, with no glyph in both. One hidden layer of 128, 600 minibatches of
-50 words for each stage, two sweeps a step. Cells give words / letters correct.
+words is spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 10,000
+words to train and 2,000 to test, with no glyph in both. One hidden layer of 128, and two sweeps a
+step. In every row the network gets 3,000 minibatches of 50 words. C = 100 on the network was chosen
+on other held-out glyphs. Cells give words / letters correct in the best labelling, by `exact`.
 """
 
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 from scipy import ndimage
 
 import latentsp as lsp
 from benchmarks.harness import Context, accuracy, table
 from benchmarks.networks import init_mlp
-from benchmarks.sequences import model, read_words, two_rates, with_tables, words
+from benchmarks.sequences import model, two_rates, with_tables, word_graph, words
 
 VOCABULARY = """about after again black board brain chair child clean dream drink earth field
 first fruit glass green heart horse house judge knife large lemon light money month night ocean
 paper plant queen quick river round sheep small sound stone sugar table thing tiger under voice
 water wheel world young zebra"""
-STEPS = 600
+STEPS, STRENGTHS = 1500, {"network": 100.0, "tables": 1.0}
+MODELS = {"first order": (1, None), 'second order, "trw"': (2, "trw"), '"bethe"': (2, "bethe")}
 
 
 def perturbed(glyph: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -51,34 +54,38 @@ def make_words(context: Context) -> list[tuple[list, list]]:
 
 
 def run(context: Context) -> Iterator[str]:
-    (x, y), (x_test, y_test) = make_words(context)
+    (x, y), _, (x_test, y_test) = make_words(context)
+    data = {order: words(x, y, order) for order in range(3)}
 
-    def fit(network: list, order: int, options: dict) -> dict:
+    def fit(network: list, optimizer: dict, order: int = 0, counting: str | None = None) -> dict:
+        options = {"batch_size": 50, "sweeps_per_step": 2, "regularization": STRENGTHS, **optimizer}
         return lsp.train(
-            model,
-            with_tables(network, order),
-            words(x, y, order),
-            batch_size=50,
-            sweeps_per_step=2,
-            **options,
+            model, with_tables(network, order), data[order], counting=counting, **options
         ).params
 
     def cell(params: dict, order: int) -> str:
-        guesses = read_words(params, x_test, order)
+        scores = jax.device_get(model(params, np.array(x_test)))
+        guesses = [
+            lsp.exact(word_graph(5, order), scores | {"unary": u}).labels for u in scores["unary"]
+        ]
         return (
-            f"{np.mean(np.all(np.equal(guesses, y_test), 1)):.1%} / {accuracy(guesses, y_test):.1%}"
+            f"{np.all(np.equal(guesses, y_test), 1).mean():.1%} / {accuracy(guesses, y_test):.1%}"
         )
 
-    fresh, joint, frozen = init_mlp([400, 128, 26]), two_rates(STEPS, 3e-3), two_rates(STEPS, 0.0)
-    unary = fit(fresh, 0, joint)
+    fresh, half, whole = (
+        init_mlp([400, 128, 26]),
+        two_rates(STEPS, 3e-3),
+        two_rates(2 * STEPS, 3e-3),
+    )
+    unary = fit(fresh, whole)
     methods = {
-        "pairwise on frozen unaries": (unary["network"], frozen),
-        "joint": (fresh, joint),
-        "pre-trained, then joint": (unary["network"], joint),
+        "pairwise on frozen unaries": (unary["network"], two_rates(STEPS, 0.0)),
+        "joint": (fresh, whole),
+        "unaries for half, then joint": (fit(fresh, half)["network"], half),
     }
-    rows = [["unary only", *[cell(unary, 0)] * 2]]
+    rows = [["unary only", cell(unary, 0), "", ""]]
     rows += [
-        [name, *(cell(fit(start, order, options), order) for order in (1, 2))]
-        for name, (start, options) in methods.items()
+        [name, *(cell(fit(*method, order, counting), order) for order, counting in MODELS.values())]
+        for name, method in methods.items()
     ]
-    yield table(["", "first order", "second order"], rows)
+    yield table(["", *MODELS], rows)

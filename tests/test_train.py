@@ -156,6 +156,16 @@ def test_the_single_step_matches_train(optimizer):
     assert_trees_close(params, fit.params, 1e-4)
 
 
+def test_a_batch_of_every_example_is_no_minibatch_but_resumes_an_adam_run():
+    data = chain_data()
+    assert (
+        lsp.train(tagger, zeros(), data, batch_size=7).steps
+        == lsp.train(tagger, zeros(), data).steps
+    )
+    state = lsp.Trainer(tagger, batch_size=2).init(zeros(), data)
+    assert lsp.train(tagger, zeros(), data, batch_size=7, state=state, max_steps=2).steps == 2
+
+
 def test_an_epoch_of_minibatches_visits_every_example_once_in_a_new_order():
     sizes = [2] * 16 + [3] * 7 + [1]
     data = lsp.dataset(

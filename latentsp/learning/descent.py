@@ -16,7 +16,7 @@ from latentsp.core.status import Status
 from latentsp.learning.criteria import Effort
 from latentsp.learning.guards import Finding, Order, Verdict
 from latentsp.learning.lbfgs import LbfgsState
-from latentsp.learning.stopping import COOLING, Phase, Record, either, magnitude
+from latentsp.learning.stopping import COOLING, LEAST_TOLERANCE, Phase, Record, either, magnitude
 
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
 CHECK_EFFORT = 50  # times the sweeps of a step
@@ -91,10 +91,11 @@ class Descent:
         rate = jnp.where(is_trial, watch.rate, 0)
         return Order(is_trial & (watch.tries == 0), rate, temperature, effort, hints)
 
-    def _after_acceptance(
-        self, watch: Watch, finding: Finding, memory: LbfgsState, least_gain: Array
-    ) -> Watch:
+    def _after_acceptance(self, watch: Watch, finding: Finding, memory: LbfgsState) -> Watch:
         temperature, is_start = self._temperature(watch), watch.is_at(Phase.START)
+        least_gain = jnp.maximum(self.tolerance, LEAST_TOLERANCE) * magnitude(
+            finding.value, memory.metric
+        )
         record = watch.record.after(watch.phase, temperature, finding, least_gain)
         record = select(is_start, _resumed(watch.record, temperature, finding.value), record)
         then, ending = record.what_next(finding, memory.metric, self.temperature, self.tolerance)
@@ -116,7 +117,7 @@ class Descent:
             watch._replace(phase=watch.then),
             _after_rejection(watch, finding, least_gain),
         )
-        new = select(is_accepted, self._after_acceptance(watch, finding, memory, least_gain), new)
+        new = select(is_accepted, self._after_acceptance(watch, finding, memory), new)
         has_value = is_accepted & ~new.is_at(Phase.REPORT) | is_report
         has_value = jnp.where(failed, watch.is_at(Phase.START), has_value)
         is_finished = failed | has_value & (new.ending != Status.NOT_CONVERGED.value)
