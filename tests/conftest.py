@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from importlib.metadata import version
 
 import jax
@@ -18,6 +19,15 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(200_000)  # tracing makes millions of objects, and JAX's caches keep them
+
+
+def pytest_configure(config):
+    """The workers and their subprocesses share compiled programs, for the length of the run."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 
 @pytest.fixture

@@ -190,6 +190,14 @@ def test_program_2_never_raises_the_objective(kind):
         assert np.diff(fit.objective).max() <= 1e-4 and fit.objective[-1] < 0.9 * fit.objective[0]
 
 
+def test_validation_does_not_end_a_run_that_is_still_warm():
+    options = {"task_loss": "hamming", "temperature": 0.05, "patience": 1, "check_every": 1}
+    fit = lsp.train(
+        tagger, zeros(), chain_data([4] * 8, 0), validation=chain_data([4] * 8, 0, 1), **options
+    )
+    assert (np.diff(fit.validation[:10]) > 0).any() and fit.steps > 20
+
+
 def test_messages_that_never_converge_are_not_ok():
     options = {"task_loss": "hamming", "solver": lsp.Solver(5, 1e-12), "tolerance": 1e-9}
     with pytest.warns(lsp.StatusWarning, match="stopped short"):

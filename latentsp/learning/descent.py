@@ -16,7 +16,15 @@ from latentsp.core.status import Status
 from latentsp.learning.criteria import Effort
 from latentsp.learning.guards import Finding, Order, Verdict
 from latentsp.learning.lbfgs import LbfgsState
-from latentsp.learning.stopping import COOLING, LEAST_TOLERANCE, Phase, Record, either, magnitude
+from latentsp.learning.stopping import (
+    COLD,
+    COOLING,
+    LEAST_TOLERANCE,
+    Phase,
+    Record,
+    either,
+    magnitude,
+)
 
 MAX_TRIES, MAX_TRIES_UNSETTLED = 20, 4  # in one line search
 CHECK_EFFORT = 50  # times the sweeps of a step
@@ -66,6 +74,11 @@ class Descent:
     def begin(self, record: Record) -> Watch:
         start, running = (full((), x, np.int32) for x in (Phase.START, Status.NOT_CONVERGED))
         return Watch(record, start, full((), 1), full((), 0, np.int32), start, running)
+
+    def is_warm(self, watch: Watch) -> bool:
+        """Whether a run on the host is still in its early stages."""
+        cold = max(float(self.temperature), COLD * float(self.first_temperature))
+        return float(watch.record.temperature) > cold
 
     def _temperature(self, watch: Watch) -> Array:
         stage = watch.record.temperature * jnp.where(watch.is_at(Phase.COOL), COOLING, 1)

@@ -51,6 +51,7 @@ class Guard(Protocol):
     @property
     def temperature(self) -> Array: ...
     def begin(self, record: Any) -> Any: ...
+    def is_warm(self, watch: Any) -> bool: ...
     def order(self, watch: Any) -> Order: ...
     def judge(self, watch: Any, finding: Finding, memory: Any) -> tuple[Any, Verdict]: ...
 
@@ -71,6 +72,9 @@ class EveryStep:
 
     def begin(self, record: tuple) -> Begun:
         return Begun(record, full((), False, bool))
+
+    def is_warm(self, watch: Begun) -> bool:
+        return False
 
     def order(self, watch: Begun) -> Order:
         return Order(watch.has_begun, full((), 1), self.temperature, None, {})

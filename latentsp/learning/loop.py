@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from latentsp.core.arrays import full
@@ -15,7 +14,7 @@ from latentsp.core.pytree import select
 from latentsp.core.status import Status
 from latentsp.learning.lbfgs import LBFGS
 from latentsp.learning.objective import Evaluation, Request, Store
-from latentsp.learning.stepper import Search, Stepper
+from latentsp.learning.stepper import Search, Stepper, dot
 from latentsp.learning.survey import Survey
 
 
@@ -84,7 +83,7 @@ def _ask(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, 
     @objective.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         value, gradient, _ = evaluate(primals[0])
-        return value, optax.tree.vdot(*optax.tree.cast((gradient, tangents[0]), value.dtype))
+        return value, dot(gradient, tangents[0])
 
     return stepper.ask(progress.search, objective)
 

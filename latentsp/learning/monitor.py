@@ -28,9 +28,10 @@ class EarlyStopping:
     best: float = math.inf
     misses: int = 0
 
-    def should_stop(self, params: Any) -> bool:
+    def should_stop(self, params: Any, is_warm: bool) -> bool:
+        """Weights that suit a warmer temperature say little about those to come."""
         self.history.append(self.loss(params))
-        self.misses += 1
+        self.misses += not is_warm
         if self.history[-1] < self.best:
             self.best, self.best_params, self.misses = self.history[-1], params, 0
         return self.misses >= self.patience
@@ -70,10 +71,8 @@ def supervise(
     shows_progress: bool,
 ) -> Fit:
     """Run in stretches, with the checks between them. Their lengths do not affect the result."""
-    start, advance = (
-        int(progress.first_step),
-        loop.stretches(stepper, source, progress, MAX_STRETCH),
-    )
+    start = int(progress.first_step)
+    advance = loop.stretches(stepper, source, progress, MAX_STRETCH)
     values = np.zeros(max_steps + 1, progress.value.dtype)
     done, stretch, status, first = -1, 1, None, time.perf_counter()
 
@@ -102,7 +101,11 @@ def supervise(
             bar.show(done, float(progress.value))
             is_check = done % check_every == 0 or done == max_steps or progress.is_finished
             if is_check and int(progress.status) < Status.INFEASIBLE:
-                is_stale = stopping and stopping.should_stop(progress.search.params)
+                params, is_warm = (
+                    progress.search.params,
+                    stepper.guard.is_warm(progress.search.watch),
+                )
+                is_stale = stopping and stopping.should_stop(params, is_warm)
                 if callback and done > 0 and callback(fit()):
                     status = Status(int(progress.status))
                 status = Status.OK if is_stale else status

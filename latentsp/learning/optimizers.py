@@ -56,10 +56,9 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def init(optimizer: optax.GradientTransformation, params: Any) -> Any:
-    """Its state, with arrays in place of Python numbers."""
-    return jax.tree.map(
-        lambda x: x if hasattr(x, "dtype") else jnp.asarray(x), optimizer.init(params)
-    )
+    """Its state, as arrays whose types are not weak, so that a step does not change them."""
+    arrays = jax.tree.map(jnp.asarray, optimizer.init(params))
+    return jax.tree.map(lambda x: x.astype(x.dtype), arrays)
 
 
 def _gradient_at(objective: Callable[[Any], Array], params: Any, step: int) -> Any:

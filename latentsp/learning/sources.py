@@ -45,9 +45,8 @@ class InMemory:
             None if self.seed is None else jax.random.wrap_key_data(self.seed, impl="threefry2x32")
         )
         store = messages.store and objective.remember(data, *messages)
-        evaluation, visits = objective.evaluate(
-            data, store or objective.cold_store(data), request, key, step
-        )
+        start = store or objective.cold_store(data)
+        evaluation, visits = objective.evaluate(data, start, request, key, step)
         return evaluation, Kept(store, store and visits)
 
     @jax.jit
@@ -88,9 +87,10 @@ class Chunks:
         return functools.reduce(combine, results)
 
     def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
-        return self._total(
-            lambda part: part.evaluate(request, NONE_KEPT, step)[0], Evaluation.plus
-        ), messages
+        def of_part(part: InMemory) -> Evaluation:
+            return part.evaluate(request, NONE_KEPT, step)[0]
+
+        return self._total(of_part, Evaluation.plus), messages
 
     def survey(self, params: Any, probes: int) -> Survey:
         return self._total(lambda part: part.survey(params, probes), optax.tree.add)

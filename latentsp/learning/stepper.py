@@ -27,6 +27,11 @@ class Search(NamedTuple):
     watch: Any  # the guard's
 
 
+def dot(first: Any, second: Any) -> Array:
+    """Of two trees like the parameters, whose types may be narrower than the objective's."""
+    return optax.tree.vdot(*optax.tree.cast((first, second), jnp.result_type(float)))
+
+
 def _problem(value: Array, gradient: Any, status: Array) -> Array:
     """The status that makes an evaluation unusable, or OK."""
     size = optax.tree.norm(gradient, 1).astype(value.dtype)
@@ -51,20 +56,15 @@ class Stepper:
         steepest, is_pinned = penalty.slopes(params, search.gradient)
         hints = self.guard.order(search.watch).hints
         extras = {"value": search.value, "grad": steepest}
-        if hints:
-            extras |= hints | {
-                "grad": search.gradient,
-                "is_pinned": is_pinned,
-            }
+        if hints:  # the default optimizer tells the L1 term's slope from the rest
+            extras |= hints | {"grad": search.gradient, "is_pinned": is_pinned}
 
         def program(params: Any) -> Array:
             return objective(params) + penalty.value(params)
 
-        updates, memory = optimizers.update(
-            self.optimizer, steepest, search.memory, params, program, extras
-        )
+        new = optimizers.update(self.optimizer, steepest, search.memory, params, program, extras)
         return jax.tree.map(
-            lambda new, old: new.astype(old.dtype), (updates, memory), (params, search.memory)
+            lambda x, old: jnp.asarray(x).astype(old.dtype), new, (params, search.memory)
         )
 
     def ask(self, search: Search, objective: Callable[[Any], Array]) -> tuple[Search, Request]:
@@ -86,23 +86,11 @@ class Stepper:
         penalty, params = self.penalty, request.params
         value = evaluation.value + penalty.value(params)
         gradient = penalty.add_smooth_gradient(params, evaluation.gradient)
-        is_settled, move = (
-            evaluation.status == Status.OK.value,
-            optax.tree.sub(params, search.params),
-        )
-        slope = optax.tree.vdot(
-            *optax.tree.cast((penalty.steepest(search.params, search.gradient), move), value.dtype)
-        )
+        is_settled, slopes = evaluation.status == Status.OK.value, penalty.slopes(params, gradient)
+        move = optax.tree.sub(params, search.params)
+        predicted = dot(penalty.steepest(search.params, search.gradient), move)
         problem = _problem(value, gradient, evaluation.status)
-        finding = Finding(
-            value,
-            problem,
-            is_settled,
-            search.is_settled,
-            slope,
-            penalty.slopes(params, gradient),
-            is_last,
-        )
+        finding = Finding(value, problem, is_settled, search.is_settled, predicted, slopes, is_last)
         watch, verdict = self.guard.judge(search.watch, finding, search.memory)
         point = select(verdict.is_accepted, (params, value, gradient, is_settled), search[:4])
         return Search(*point, search.updates, search.memory, watch), value, verdict

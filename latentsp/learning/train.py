@@ -96,7 +96,8 @@ def train(
         keep_messages: False starts each visit from fresh messages, which saves their memory.
         tolerance: the default optimizer stops when ten steps gain less than this share, if the
             gradient is small and the messages have converged.
-        validation: held-out data. Training stops after `patience` checks without a new best loss.
+        validation: held-out data. Training stops after `patience` checks without a new best loss,
+            not counting those while it is still cooling.
         callback: called with the `Fit` so far at each check; it may return True to stop.
         check_every: steps between checks.
         progress: show a progress bar; needs the extra "progress".
@@ -155,20 +156,11 @@ def train(
         _check_labels(source)
     has_budget = isinstance(stepper.guard, EveryStep)
     if has_budget:
-        fit = judged(
-            fit,
-            stepper,
-            source,
-            reached.search,
-            as_array(tolerance, float),
-            is_noisy(trainer, data),
-        )
+        search, tolerance = reached.search, as_array(tolerance, float)
+        fit = judged(fit, stepper, source, search, tolerance, is_noisy(trainer, data))
     # A run that stops where the caller said it should needs no warning.
-    is_as_asked = (
-        is_concrete(fit)
-        and int(fit.status) == Status.NOT_CONVERGED
-        and (has_budget or int(fit.steps) < max_steps)
-    )
+    is_cut_short = is_concrete(fit) and int(fit.status) == Status.NOT_CONVERGED
+    is_as_asked = is_cut_short and (has_budget or int(fit.steps) < max_steps)
     if not is_as_asked:
         report(fit.status, "train")
     return fit
