@@ -58,7 +58,7 @@ def check_optimizer(optimizer: Any) -> None:
 def init(optimizer: optax.GradientTransformation, params: Any) -> Any:
     """Its state, as arrays whose types are not weak, so that a step does not change them."""
     arrays = jax.tree.map(jnp.asarray, optimizer.init(params))
-    return jax.tree.map(lambda x: x.astype(x.dtype), arrays)
+    return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, arrays)
 
 
 def _gradient_at(objective: Callable[[Any], Array], params: Any, step: int) -> Any:
