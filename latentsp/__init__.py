@@ -10,6 +10,7 @@ from latentsp.graphs.builders import chain, factor_graph, grid
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.padding import pad_graphs
 from latentsp.graphs.regions import close_regions, grid_squares, region_graph
+from latentsp.graphs.sequence import sequence
 from latentsp.io import old_names as _old_names
 from latentsp.io.checkpoint import load, save
 from latentsp.io.uai import read_uai, write_uai
@@ -64,6 +65,7 @@ __all__ = [
     "region_graph",
     "sample",
     "save",
+    "sequence",
     "split_labels",
     "train",
     "write_evidence",

@@ -116,7 +116,10 @@ class Unrolled(Envelope):
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
-        return _along(algorithm.solve, problem, direction)
+        return _along(functools.partial(self.differentiable, algorithm), problem, direction)
+
+    def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
+        return algorithm.solve(problem)
 
 
 def _refuse(failed: np.ndarray) -> np.ndarray:

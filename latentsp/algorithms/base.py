@@ -1,5 +1,6 @@
 """What an algorithm supplies, and what follows from that."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -67,6 +68,10 @@ class Algorithm:
         """The algorithm to run once the kinds of factor are known."""
         return self
 
+    def for_every_belief(self, model: Model) -> Model:
+        """The model to solve if factors that share their entries each need their own belief."""
+        return model
+
     def prepare(self, problem: Problem) -> Problem:
         """Centre the model. This stays in NumPy if the problem is, and so compiles nothing."""
         return problem._replace(model=problem.model.centred())
@@ -100,6 +105,10 @@ class Algorithm:
     def evaluate(self, problem: Problem) -> Solution:
         """`solve`, with a value that can be differentiated."""
         return self.adjoint.solve(self, [problem])[0]
+
+    def evaluate_together(self, problems: Sequence[Problem]) -> list[Solution]:
+        """Prepare and evaluate problems that share their factors and their temperature."""
+        return self.adjoint.solve(self, [self.prepare(problem) for problem in problems])
 
     def beliefs(self, model: Model, solution: Solution) -> Scores:
         """b of Lemma 2, for the nodes and the factors: the value's gradient in the scores."""

@@ -1,157 +1,208 @@
 """The forest that matters most. A chain needs no index arrays, and a step is a matrix product."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from latentsp.algorithms.adjoints import Adjoint
-from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
-from latentsp.algorithms.forest import Forest, Recursion
-from latentsp.core.axes import PerState, Scalar
-from latentsp.core.lanes import any_in_batch
-from latentsp.core.numerics import accurate_sum, quick_exp
+from latentsp.algorithms.adjoints import Adjoint, Unrolled
+from latentsp.algorithms.base import Algorithm, Problem, Solution
+from latentsp.algorithms.forest import Forest, partial_sums
+from latentsp.algorithms.recursion import Recursion, Sums, solution_of
+from latentsp.core.arrays import at_step, resize
+from latentsp.core.axes import PerNode, PerState, Scalar
+from latentsp.core.lanes import add_lane, any_in_batch, drop_lane, num_lanes, over_lanes
+from latentsp.core.numerics import epsilon, quick_exp, summed
 from latentsp.core.semirings import (
+    MAX_STATES_IN_LANES,
     NEARLY_ZERO,
     LogDomain,
     MaxPlus,
     Probabilities,
     Semiring,
     finite,
-    log_softmax,
+    peak,
     range_of,
+    softmax,
 )
 from latentsp.factors.table import Table
+from latentsp.model.evidence import as_mask
 from latentsp.model.model import Model, Scores
-
-AGREEMENT = 1e-5  # between two totals, that shows underflow to have been harmless
 
 
 class Links(NamedTuple):
+    """Across an edge that is not real, a state is copied. That is how a chain skips padding."""
+
     unary: PerState
     tables: Array  # (nodes - 1 or 1, states, states)
     is_real: Array  # (nodes - 1,)
 
     @classmethod
     def of(cls, model: Model) -> "Links":
-        ((family, _, entries),) = model.factors
-        return cls(model.nodes, entries.reshape(len(entries), *family.form.shape), family.is_real)
+        ((family, _, entries),), is_variable = model.factors, model.skeleton.is_variable
+        unary = jnp.where((is_variable | ~is_variable.any())[:, None], model.nodes, 0)
+        return cls(unary, entries.reshape(len(entries), *family.form.shape), family.is_real)
 
     def reversed(self) -> "Links":
         return Links(self.unary[::-1], self.tables[::-1].swapaxes(1, 2), self.is_real[::-1])
 
+    def as_scores(self) -> Scores:
+        entries = self.tables.reshape(len(self.tables), -1)
+        return Scores(self.unary, (entries,), jnp.ones((), entries.dtype))
 
-def forward(ring: Semiring, links: Links, leak: float = 0) -> tuple[PerState, Array]:
-    """The forward recursion: each node's normalised α, and the total that it had.
 
-    `leak` is added to every α on the way.
-    """
+def _forward(ring: Semiring, links: Links, leak: float = 0) -> Array:
+    """Each node's α, divided by the total of the one before, and plus `leak`. Arrays have lanes."""
 
-    def step(alpha: Array, row: tuple) -> tuple[Array, tuple[Array, Array]]:
+    def step(alpha: Array, row: tuple) -> tuple[Array, Array]:
         unary, is_real, *own = row
-        arriving = jnp.where(is_real, ring.through(alpha, *own or [shared]), ring.one)
-        alpha, total = ring.normalised(ring.times(arriving, unary) + leak)
-        return alpha, (alpha, total)
+        arriving = jnp.where(is_real[None], ring.through(alpha, *own or [shared]), alpha)
+        arriving = ring.over(arriving, ring.total(alpha[None], 1))
+        return ring.times(arriving, unary) + leak, alpha
 
     # A shared table stays outside the loop. In the log domain a step's K² terms are not stored.
     shared, own = links.tables[0], [links.tables] * (len(links.tables) > 1)
-    first, total = ring.normalised(links.unary[0] + leak)
     stepper: Callable = jax.checkpoint(step) if isinstance(ring, LogDomain) else step
-    _, (alphas, totals) = lax.scan(stepper, first, (links.unary[1:], links.is_real, *own))
-    return jnp.concatenate([first[None], alphas]), jnp.concatenate([total[None], totals])
+    unary = jnp.broadcast_to(links.unary, (*links.unary.shape[:2], num_lanes(links)))
+    rows = tuple(resize(x, [len(unary)]) for x in (unary[1:], links.is_real, *own))
+    return lax.scan(stepper, unary[0] + leak, rows)[1]
 
 
-def _with_probabilities(links: Links, temperature: Scalar) -> tuple[Array, Scalar]:
-    """The terms of the value, and whether underflow may have spoilt them."""
-    limits, is_warm = range_of(links.unary), temperature > NEARLY_ZERO
-    sharpness = 1 / jnp.where(is_warm, temperature, 1)  # some examples of a batch may be at 0
+def forward(ring: Semiring, links: Links) -> tuple[PerState, Array]:
+    """The forward recursion on scores: each node's α up to a constant, and the value's terms."""
+    if isinstance(ring, MaxPlus) and links.unary.shape[1] <= MAX_STATES_IN_LANES:
+        alphas = _maxima((), links)
+    else:
+        laned = LogDomain(ring.temperature[None]) if isinstance(ring, LogDomain) else ring
+        alphas = drop_lane(_forward(laned, add_lane(links)))
+    return alphas, ring.total(alphas, 1)
+
+
+@over_lanes
+def _maxima(_: tuple, links: Links) -> Array:
+    return _forward(MaxPlus(), links)
+
+
+def _leak(like: Array) -> float:
+    return math.exp(range_of(like).floor)
+
+
+@over_lanes
+def _both_ways(_: tuple, weights: Links) -> tuple[tuple[Array, Array], ...]:
+    """Normalised α and their totals, forwards and then backwards. The scale spares underflow."""
+    scale = 2.0 ** range_of(weights.unary).doublings
+
+    def one_way(links: Links) -> tuple[Array, Array]:
+        alphas = _forward(Probabilities(), links, scale * _leak(links.unary))
+        totals = summed(alphas)
+        return alphas / totals, totals[:, 0] / scale
+
+    weights = weights._replace(unary=scale * weights.unary)
+    return one_way(weights), tuple(x[::-1] for x in one_way(weights.reversed()))
+
+
+def _with_probabilities(links: Links, t: Scalar) -> tuple[Array, Links, Scalar]:
+    """The terms of the value, the beliefs, and the most probability that these can have wrong.
+
+    Underflow only loses weight, and a leak adds more than that. What the leak is worth at a node
+    is at most its size, relative to the weight of all labellings there.
+    """
+    sharpness, is_real = 1 / jnp.where(t > NEARLY_ZERO, t, 1), links.is_real[:, None]
     # Flat arrays get the exp that suits a large batch, whose size cannot be seen from here.
-    scaled = (jnp.where(x > -jnp.inf, finite(x) * sharpness, x) for x in links[:2])
-    unary, tables = (quick_exp(x.ravel()).reshape(x.shape) for x in scaled)
-    weights = Links(unary, tables, links.is_real)
-    totals = forward(Probabilities(), weights)[1]
-
-    def differs_with_a_leak(weights: Links, totals: Array) -> Scalar:
-        """Underflow only loses weight, and the leak adds more than that: the truth is between."""
-        upper = forward(Probabilities(), weights, leak=float(jnp.e**limits.floor))[1]
-        return (upper > totals * (1 + AGREEMENT)).any()
-
-    # If no table spans much, every state gets enough weight at each step to outweigh what is lost.
-    is_steep = lax.stop_gradient(links.tables.min() * sharpness) < limits.trusted / 2
-    probed = lax.stop_gradient((weights, totals))
-    is_spoilt = lax.cond(
-        any_in_batch(is_steep), differs_with_a_leak, lambda *_: jnp.array(False), *probed
-    )
-    is_spoilt |= ~is_warm | (totals.min() <= limits.least_total)
-    return temperature * jnp.log(totals), is_spoilt
+    unary, tables = (quick_exp(x.ravel() * sharpness).reshape(x.shape) for x in links[:2])
+    (before, totals), (after, rest) = _both_ways((), Links(unary, tables, links.is_real))
+    before, edge = before[:-1], "tab" if len(tables) > 1 else "sab"
+    arriving = jnp.einsum(f"ta,{edge}->tb", before, tables, precision="highest")
+    arriving = jnp.pad(jnp.where(is_real, arriving, before), ((1, 0), (0, 0)), constant_values=1)
+    mass = summed(arriving * after)
+    is_in_range = (t > NEARLY_ZERO) & (jnp.minimum(totals, rest) > range_of(rest).least_total)
+    doubt = jnp.where(is_in_range, 2 * _leak(rest) * unary.shape[1] / (mass[:, 0] * rest), 1).sum()
+    after = after / mass
+    onward = jnp.where(is_real, after[1:], 0)
+    pairs = jnp.einsum(f"ta,tb->{edge.lstrip('s')}", before, onward, precision="highest")
+    beliefs = arriving * after, tables * pairs.reshape(tables.shape)
+    nodes, edges = (jnp.where(b > doubt, b, 0) for b in beliefs)  # what is impossible gets 0
+    return t * jnp.log(totals), Links(nodes, edges, links.is_real), doubt
 
 
-@jax.checkpoint  # or `cond` would store this branch's residuals even when it is not taken
-def _with_logs(links: Links, temperature: Scalar) -> Recursion:
-    alphas, terms = forward(LogDomain(temperature[None]), links)
-    return Recursion(lax.stop_gradient(alphas), terms)
+def _with_logs(model: Model) -> tuple[Sums, Scores]:
+    """Beliefs flow back as probabilities, so they agree with each other even under ties."""
+    links, t = Links.of(model), model.temperature[None]
+    alphas, terms = forward(LogDomain(t), links)
+
+    @jax.checkpoint
+    def back(carry: tuple[Array, Array], row: tuple) -> tuple[tuple[Array, Array], Array]:
+        (belief, edges), (alpha, is_real, edge) = carry, row
+        given = softmax((alpha[:, None] + at_step(links.tables, edge))[None], t)[0][0]
+        pairs = jnp.where(is_real, given * belief[None], 0)
+        earlier = jnp.where(is_real, summed(pairs)[:, 0], belief)
+        edges = lax.dynamic_update_index_in_dim(edges, at_step(edges, edge) + pairs, edge, 0)
+        return (earlier, edges), belief
+
+    rows = np.arange(len(links.is_real), dtype=np.int32) % len(links.tables)
+    start = softmax(alphas[-1:], t)[0][0], jnp.zeros_like(links.tables)
+    (first, edges), rest = lax.scan(back, start, (alphas[:-1], links.is_real, rows), reverse=True)
+    beliefs = Links(jnp.concatenate([first[None], rest]), edges, links.is_real).as_scores()
+    return Sums(terms, partial_sums(model, alphas, beliefs.nodes)), beliefs
 
 
-def _recursion(model: Model) -> Recursion:
-    """By probabilities, which round in proportion to nothing but their totals; or else by logs."""
-    links, t = Links.of(model), model.temperature
-    zeros = Recursion(jnp.zeros_like(links.unary), jnp.zeros_like(links.unary[:, 0]))
-    # The `cond` also stops XLA from fusing the gradient into the model's transposes, which is slow.
-    skipped = zeros.terms, jnp.array(True)
-    terms, is_spoilt = lax.cond(
-        any_in_batch(t > 0), _with_probabilities, lambda *_: skipped, links, t
-    )
-    needs_logs = any_in_batch(is_spoilt)
-    careful = lax.cond(needs_logs, _with_logs, lambda *_: zeros, links, model.temperature)
-    return careful._replace(terms=jnp.where(needs_logs, careful.terms, terms))
+class _InLogs(Unrolled):
+    """Derivatives of the beliefs would overflow with probabilities."""
+
+    def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
+        return solution_of(problem.model, *_with_logs(problem.model))
 
 
 @dataclass(frozen=True)
-class Chain(Algorithm):
-    """The forward algorithm. Differentiating it gives the backward one."""
+class Chain(Recursion):
+    """The forward-backward algorithm. A shared table gets the sum of its edges' beliefs."""
 
     @property
     def adjoint(self) -> Adjoint:
-        return Adjoint()
+        return _InLogs()
 
     def suited_to(self, model: Model) -> Algorithm:
         square = (model.nodes.shape[1],) * 2
         kinds = [isinstance(k, Table) and k.form.shape == square for k in model.kinds]
         return self if kinds == [True] else Forest()
 
-    def solve(self, problem: Problem) -> Solution:
-        recursion = _recursion(problem.model)
-        return Solution.exact(
-            problem.model.scores.constant + accurate_sum(recursion.terms), recursion
-        )
+    def for_every_belief(self, model: Model) -> Model:
+        return model.with_every_row()
 
-    def lagrangian(self, model: Model, solution: Solution) -> Scalar:
-        return model.scores.constant + finite(_recursion(model).terms).sum()
+    def sum_out(self, model: Model) -> tuple[Sums, Scores]:
+        """By probabilities, which round in proportion to nothing but their totals; or by logs."""
+        terms, beliefs, doubt = _with_probabilities(Links.of(model), model.temperature)
+        quick = Sums(terms, jnp.zeros_like(doubt)), beliefs.as_scores()
+        needs_logs = any_in_batch(~(doubt < epsilon(doubt) / 16))
+        return lax.cond(needs_logs, lambda: _with_logs(model), lambda: quick)
 
-    def bound(self, model: Model, solution: Solution, beliefs: Scores) -> Scalar:
-        return solution.state.bound(model, beliefs.nodes)
-
-    def log_beliefs(self, model: Model, solution: Solution) -> PerState:
-        ring, links = LogDomain(model.temperature[None]), Links.of(model)
+    def totals(self, model: Model, ring: Semiring) -> PerState:
+        links = Links.of(model)
         alphas, betas = forward(ring, links)[0], forward(ring, links.reversed())[0][::-1]
-        return log_softmax(alphas + (betas - finite(links.unary)), ring.temperature)
+        whole = alphas + (betas - finite(links.unary))
+        return jnp.where(model.nodes > -jnp.inf, whole - peak(whole), -jnp.inf)
 
-    def best(self, problem: Problem) -> Best:
-        """The Viterbi algorithm."""
-        _, tables, is_real = links = Links.of(problem.model)
-        recursion = Recursion(*forward(MaxPlus(), links))
-        alphas, tables, is_real = recursion.subtrees, jnp.asarray(tables), jnp.asarray(is_real)
+    def backtrack(self, model: Model, ring: Semiring, noise: PerState) -> tuple[PerNode, Sums]:
+        """With maxima and no noise, the Viterbi algorithm."""
+        _, tables, is_real = links = Links.of(model)
+        alphas, terms = forward(ring, links)
 
-        def back(state: Scalar, edge: Scalar) -> tuple[Scalar, Scalar]:
-            column = jnp.where(is_real[edge], tables[edge % len(tables), :, state], 0)
-            return lax.argmax(alphas[edge] + column, 0, jnp.int32), state
+        def back(state: Scalar, row: tuple) -> tuple[Scalar, Scalar]:
+            alpha, own_noise, is_real, *own = row
+            column = (own[0] if own else shared)[state]
+            best = lax.argmax(alpha + column + own_noise, 0, jnp.int32)
+            return jnp.where(is_real, best, state), state
 
-        last, edges = (
-            lax.argmax(alphas[-1], 0, jnp.int32),
-            jnp.arange(len(is_real), dtype=jnp.int32),
-        )
-        first, rest = lax.scan(back, last, edges, reverse=True)
-        return recursion.best(problem.model, jnp.append(first, rest))
+        columns = jnp.asarray(tables).swapaxes(1, 2)
+        shared, own = columns[0], [columns] * (len(tables) > 1)
+        last = lax.argmax(alphas[-1] + noise[-1], 0, jnp.int32)
+        first, rest = lax.scan(back, last, (alphas[:-1], noise[:-1], is_real, *own), reverse=True)
+        labels = jnp.append(first, rest)
+        chosen = as_mask(labels, alphas.shape[1]).astype(alphas.dtype)
+        labels = jnp.where(model.skeleton.is_variable, labels, 0)
+        return labels, Sums(terms, partial_sums(model, alphas, chosen))

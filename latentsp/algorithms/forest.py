@@ -1,6 +1,5 @@
 """Exact inference on a forest: one pass up from the leaves, and one down from the roots."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.algorithms.adjoints import Adjoint, Unrolled
-from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
-from latentsp.algorithms.bound import ROUNDINGS, entropy_rounding, raised, raised_total
+from latentsp.algorithms.bound import ROUNDINGS
+from latentsp.algorithms.recursion import Recursion, Sums
 from latentsp.algorithms.rounding import best_state
 from latentsp.core.arrays import add_at, rows_at, set_at, take
 from latentsp.core.axes import PerNode, PerState, Scalar
-from latentsp.core.numerics import accurate_sum, epsilon
-from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, finite, log_softmax, peak, softmax
+from latentsp.core.semirings import LogDomain, Semiring, finite, peak, softmax
 from latentsp.factors.base import Factor
 from latentsp.model.evidence import as_mask, one_hot_scores
 from latentsp.model.model import Model, Scores
@@ -112,12 +109,7 @@ def _beliefs(model: Model, ring: LogDomain, subtrees: PerState) -> Scores:
     return Scores(nodes, entries, jnp.ones((), nodes.dtype))
 
 
-def backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState) -> PerNode:
-    """Fix the variables from the roots down, each at its best state given those already fixed.
-
-    With Gumbel `noise` times the ring's temperature, that draws an exact sample.
-    """
-
+def _backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState) -> PerNode:
     def descend(labels: PerNode, level: Level) -> tuple[PerNode, None]:
         below, own_noise = take(subtrees, level.nodes), take(noise, level.nodes)
 
@@ -134,69 +126,23 @@ def backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState)
     return _visit_levels(model, descend, best_state(subtrees + noise))[0]
 
 
-def _expected(beliefs: Scores, scores: Scores) -> Scalar:
-    products = jax.tree.map(lambda b, theta: (b * finite(theta)).sum(), beliefs, scores)
-    return jax.tree.reduce(jnp.add, products)
-
-
-class Recursion(NamedTuple):
-    """What an exact recursion leaves, from which its rounding can be bounded."""
-
-    subtrees: PerState
-    terms: Array  # that sum to the value, without the model's constant
-
-    def rounding(self, model: Model, beliefs: PerState) -> Scalar:
-        """A node's sums round in proportion to the scores of the states that it takes."""
-        sizes = (beliefs * abs(finite(self.subtrees))).sum(1) * (ROUNDINGS + model.degrees() / 2)
-        return epsilon(sizes) * (sizes.sum() + ROUNDINGS * abs(finite(self.terms)).sum())
-
-    def bound(self, model: Model, beliefs: PerState) -> Scalar:
-        slack = self.rounding(model, beliefs) + entropy_rounding(model)
-        return raised(raised_total(model, [self.terms]) + slack, 1)
-
-    def best(self, model: Model, labels: PerNode) -> Best:
-        """The result of decoding, if this recursion took maxima and `labels` attain them."""
-        chosen = as_mask(labels, model.nodes.shape[1]).astype(model.nodes.dtype)
-        excess, yes = self.rounding(model, chosen), jnp.array(True)
-        bound = raised(raised_total(model, [self.terms]) + excess, 1)
-        return Best(labels, bound, excess, yes, yes, model.nodes, jnp.full_like(excess, jnp.inf))
-
-
-class State(NamedTuple):
-    recursion: Recursion
-    beliefs: Scores
-    entropy: Scalar
+def partial_sums(model: Model, subtrees: PerState, beliefs: PerState) -> Scalar:
+    """`Sums.size`: a node's sums round in proportion to the scores of the states that it takes."""
+    return ((beliefs * abs(finite(subtrees))).sum(1) * (ROUNDINGS + model.degrees() / 2)).sum()
 
 
 @dataclass(frozen=True)
-class Forest(Algorithm):
-    @property
-    def adjoint(self) -> Adjoint:
-        return Unrolled()
+class Forest(Recursion):
+    def sum_out(self, model: Model) -> tuple[Sums, Scores]:
+        subtrees, terms = upward(model, ring := LogDomain(model.temperature[None]))
+        beliefs = _beliefs(model, ring, subtrees)
+        return Sums(terms, partial_sums(model, subtrees, beliefs.nodes)), beliefs
 
-    @functools.partial(jax.jit, static_argnums=0)  # its derivative reuses the trace
-    def solve(self, problem: Problem) -> Solution:
-        model, t = problem.model, problem.model.temperature
-        recursion = Recursion(*upward(model, LogDomain(t[None])))
-        value = model.scores.constant + accurate_sum(recursion.terms)
-        beliefs = _beliefs(model, LogDomain(t[None]), recursion.subtrees)
-        spare = finite(value) - _expected(beliefs, model.scores)
-        entropy = jnp.where(t > 0, spare / jnp.where(t > 0, t, 1), 0)
-        return Solution.exact(value, State(recursion, beliefs, entropy))
+    def totals(self, model: Model, ring: Semiring) -> PerState:
+        return downward(model, ring, upward(model, ring)[0])
 
-    def lagrangian(self, model: Model, solution: Solution) -> Scalar:
-        """<b, θ> + ε H(b)."""
-        state = solution.state
-        return _expected(state.beliefs, model.scores) + model.temperature * state.entropy
-
-    def bound(self, model: Model, solution: Solution, beliefs: Scores) -> Scalar:
-        return solution.state.recursion.bound(model, beliefs.nodes)
-
-    def log_beliefs(self, model: Model, solution: Solution) -> PerState:
-        ring = LogDomain(model.temperature[None])
-        return log_softmax(downward(model, ring, upward(model, ring)[0]), ring.temperature)
-
-    def best(self, problem: Problem) -> Best:
-        recursion = Recursion(*upward(model := problem.model, MaxPlus()))
-        no_noise = jnp.zeros_like(model.nodes)
-        return recursion.best(model, backtrack(model, MaxPlus(), recursion.subtrees, no_noise))
+    def backtrack(self, model: Model, ring: Semiring, noise: PerState) -> tuple[PerNode, Sums]:
+        subtrees, terms = upward(model, ring)
+        labels = _backtrack(model, ring, subtrees, noise)
+        chosen = as_mask(labels, subtrees.shape[1]).astype(subtrees.dtype)
+        return labels, Sums(terms, partial_sums(model, subtrees, chosen))

@@ -1,4 +1,4 @@
-"""The k best labellings of a forest.
+"""The k best labellings, from an exact algorithm.
 
 Keep a partition of all labellings, with each part's best one found and its runner-up's score known.
 The next labelling is the best runner-up, and its part is split to set it apart.
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.algorithms import forest
+from latentsp.algorithms.recursion import Recursion
 from latentsp.core.axes import PerNode, Scalar
 from latentsp.core.semirings import MaxPlus
 from latentsp.model.evidence import as_mask
@@ -31,32 +31,34 @@ def _within(model: Model, allowed: Array) -> Model:
     return model.with_nodes(jnp.where(allowed, model.nodes, -jnp.inf))
 
 
-def _best(model: Model) -> PerNode:
-    subtrees, _ = forest.upward(model, MaxPlus())
-    return forest.backtrack(model, MaxPlus(), subtrees, jnp.zeros_like(subtrees))
+def _best(algorithm: Recursion, model: Model) -> PerNode:
+    return algorithm.backtrack(model, MaxPlus(), jnp.zeros_like(model.nodes))[0]
 
 
-def _runner_up(model: Model, allowed: Array, labels: PerNode) -> tuple[Scalar, Scalar]:
+def _runner_up(
+    algorithm: Recursion, model: Model, allowed: Array, labels: PerNode
+) -> tuple[Scalar, Scalar]:
     model = _within(model, allowed)
-    regrets = forest.downward(model, MaxPlus(), forest.upward(model, MaxPlus())[0])
+    regrets = algorithm.totals(model, MaxPlus())
     regrets = jnp.where(as_mask(labels, regrets.shape[1]), -jnp.inf, regrets).ravel()
     score = model.score(labels)
     return score + regrets.max(), lax.argmax(regrets, 0, jnp.int32)
 
 
-def best_labellings(model: Model, k: int) -> tuple[Array, Array]:
+def best_labellings(algorithm: Recursion, model: Model, k: int) -> tuple[Array, Array]:
     """(k, nodes) labels, best first, and whether each of them exists."""
     size, states = model.nodes.shape
     model = replace(model, scores=replace(model.scores, constant=jnp.zeros_like(model.temperature)))
+    runner_up = functools.partial(_runner_up, algorithm, model)
 
     def split(new: Scalar, parts: _Parts) -> _Parts:
         old = lax.argmax(parts.runner_up, 0, jnp.int32)
         node, state = jnp.divmod(parts.difference[old], states)
         with_state = parts.allowed[old].at[node].set(as_mask(state, states))
         allowed = parts.allowed.at[new].set(with_state).at[old, node, state].set(False)
-        labels = parts.labels.at[new].set(_best(_within(model, with_state)))
+        labels = parts.labels.at[new].set(_best(algorithm, _within(model, with_state)))
         exists, both = parts.runner_up[old] > -jnp.inf, jnp.stack([old, new])
-        scores, places = jax.vmap(functools.partial(_runner_up, model))(allowed[both], labels[both])
+        scores, places = jax.vmap(runner_up)(allowed[both], labels[both])
         return _Parts(
             allowed,
             labels,
@@ -65,10 +67,14 @@ def best_labellings(model: Model, k: int) -> tuple[Array, Array]:
             parts.difference.at[both].set(places),
         )
 
-    allowed, first, exists = jnp.ones((k, size, states), bool), _best(model), jnp.arange(k) == 0
+    allowed, first, exists = (
+        jnp.ones((k, size, states), bool),
+        _best(algorithm, model),
+        jnp.arange(k) == 0,
+    )
     if not size:
         return jnp.tile(first, (k, 1)), exists
-    score, place = _runner_up(model, allowed[0], first)
+    score, place = runner_up(allowed[0], first)
     scores = jnp.where(exists, score, -jnp.inf)
     parts = _Parts(allowed, jnp.tile(first, (k, 1)), exists, scores, jnp.full(k, place))
     parts = lax.fori_loop(jnp.int32(1), jnp.int32(k), split, parts)

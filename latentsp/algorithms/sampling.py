@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.algorithms import forest
+from latentsp.algorithms.recursion import Recursion
 from latentsp.algorithms.rounding import best_state, independent_sets
 from latentsp.core.axes import PerNode, PerState, Scalar
 from latentsp.core.semirings import LogDomain, peak
@@ -16,9 +16,8 @@ def _noise(key: Array, model: Model, index: Scalar | int) -> PerState:
     return model.temperature * gumbel
 
 
-def on_a_forest(key: Array, model: Model) -> PerNode:
-    ring = LogDomain(model.temperature[None])
-    return forest.backtrack(model, ring, forest.upward(model, ring)[0], _noise(key, model, 0))
+def exactly(algorithm: Recursion, key: Array, model: Model) -> PerNode:
+    return algorithm.backtrack(model, LogDomain(model.temperature[None]), _noise(key, model, 0))[0]
 
 
 def by_gibbs(key: Array, model: Model, sweeps: Scalar, initial: PerNode) -> PerNode:

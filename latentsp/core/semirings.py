@@ -18,6 +18,7 @@ from latentsp.core.numerics import epsilon, largest, quick_exp, summed
 
 # Temperature 0 is computed as this one: a maximum whose gradient is shared evenly among ties.
 NEARLY_ZERO = 1e-18
+MAX_STATES_IN_LANES = 32  # with more, maxima are quicker along the states, and with no lanes
 UNDERFLOW = -800.0  # its exponential is exactly 0 in float64 too
 
 
@@ -138,14 +139,13 @@ class Semiring:
     def total(self, x: Array, axis: int) -> Array:
         raise NotImplementedError
 
-    def through(self, vector: Array, matrix: Array) -> Array:
-        """The product of one vector and one matrix."""
-        return self.total(self.times(vector[:, None], matrix)[None], 1)[0]
+    def over(self, a: Array, b: Array) -> Array:
+        """The inverse of `times`, unless `b` is `zero`."""
+        return a - finite(b)
 
-    def normalised(self, vector: Array) -> tuple[Array, Array]:
-        """One vector with a total of `one`, unless it is all `zero`; and the total that it had."""
-        total = self.total(vector[None], 1)[0]
-        return vector - finite(total), total
+    def through(self, vector: Array, matrix: Array) -> Array:
+        """The product of a (states, lanes) vector and a (states, states, lanes) matrix."""
+        return self.total(self.times(vector[:, None], matrix)[None], 1)[0]
 
 
 class Probabilities(Semiring):
@@ -162,14 +162,13 @@ class Probabilities(Semiring):
     def total(self, x: Array, axis: int) -> Array:
         return summed(x, axis).squeeze(axis)
 
-    def through(self, vector: Array, matrix: Array) -> Array:
-        return jnp.dot(vector, matrix, precision="highest")
+    def over(self, a: Array, b: Array) -> Array:
+        return a * (1 / b)
 
-    def normalised(self, vector: Array) -> tuple[Array, Array]:
-        """A total so small that derivatives would overflow is raised, for the caller to notice."""
-        total = jnp.dot(vector, jnp.ones_like(vector), precision="highest")
-        total = jnp.maximum(total, range_of(vector).least_total)
-        return vector * (1 / total), total
+    def through(self, vector: Array, matrix: Array) -> Array:
+        if matrix.shape[-1] > 1:
+            return super().through(vector, matrix)
+        return jnp.dot(matrix[..., 0].T, vector, precision="highest")
 
 
 class MaxPlus(Semiring):
@@ -180,6 +179,11 @@ class MaxPlus(Semiring):
 
     def total(self, x: Array, axis: int) -> Array:
         return largest(x, axis).squeeze(axis)
+
+    def through(self, vector: Array, matrix: Array) -> Array:
+        if len(vector) <= MAX_STATES_IN_LANES:
+            return super().through(vector, matrix)
+        return (vector[:, None, 0] + matrix[..., 0]).max(0)[:, None]
 
 
 @dataclass(frozen=True)

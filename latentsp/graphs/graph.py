@@ -84,7 +84,7 @@ class Graph:
     layers: tuple[str, ...] = static()  # "unary", then the groups with inner rows
     is_region_graph: bool = static()
     is_forest: bool = static()
-    is_chain: bool = static()  # one group, whose row i joins variables i and i + 1
+    is_chain: bool = static()  # one group of factors, whose row i joins i + 1 to the one before
     is_ragged: bool = static()  # some variable has fewer than `max_states` states
     # `layout` derives these from the rest.
     skeleton: Skeleton = None  # type: ignore[assignment]

@@ -71,6 +71,8 @@ def _walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk:
 
 
 def _mean_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
+    if graphs[0].is_chain:
+        return [1] * len(skeleton.families)
     height = max(1, *(int(graph.depth.max(initial=0)) for graph in graphs))
     return [-(-len(family.children) // height) for family in skeleton.families]
 

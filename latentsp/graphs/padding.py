@@ -45,7 +45,7 @@ def _pad(graphs: list[Graph]) -> list[Graph]:
         "factors": tuple(name for name in names if any(name in g.factors for g in graphs)),
         "layers": tuple(sizes),
         "is_forest": all(graph.is_forest for graph in graphs),
-        "is_chain": len(names) == 1 and all(graph.is_chain for graph in graphs),
+        "is_chain": all(g.is_chain and set(g.groups) == set(names) for g in graphs),
         "is_ragged": any(graph.is_ragged or graph.max_states < max_states for graph in graphs),
     }
     # Spreading the padding over two colours keeps it from widening the first one.

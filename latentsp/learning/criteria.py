@@ -153,9 +153,7 @@ class Program1(Criterion):
 
         shares_factors = algorithm == other and {*extras[0], *extras[1]} <= {UNARY}
         if hot is None and not is_complete and shares_factors:
-            d, b = algorithm.adjoint.solve(
-                algorithm, [algorithm.prepare(p) for p in (clamped, free)]
-            )
+            d, b = algorithm.evaluate_together([clamped, free])
             return b, d
         d = (
             _at_the_labels(clamped, labels)

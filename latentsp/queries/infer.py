@@ -88,6 +88,7 @@ def infer(
 
 @quick_jit("algorithm")
 def _solve(algorithm: Algorithm, problem: Problem) -> tuple[Solution, Scores, Scalar]:
+    problem = problem._replace(model=algorithm.for_every_belief(problem.model))
     solution = algorithm.evaluate(problem)
     followed = algorithm.adjoint.follow(algorithm, problem, solution)
     beliefs = algorithm.beliefs(problem.model.with_every_row(), followed)

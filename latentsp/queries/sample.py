@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from latentsp.algorithms import sampling
+from latentsp.algorithms.base import Algorithm
 from latentsp.algorithms.k_best import best_labellings
+from latentsp.algorithms.recursion import Recursion
 from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
@@ -80,11 +82,13 @@ def sample(
     return result
 
 
-@quick_jit()
-def _draw(key: Array, model: Model, sweeps: Scalar, initial: PerNode) -> tuple[PerNode, Scalar]:
+@quick_jit("algorithm")
+def _draw(
+    algorithm: Algorithm, key: Array, model: Model, sweeps: Scalar, initial: PerNode
+) -> tuple[PerNode, Scalar]:
     fixed = lax.stop_gradient(model).centred()
-    if model.skeleton.walk is not None:
-        labels = sampling.on_a_forest(key, fixed)
+    if isinstance(algorithm, Recursion):
+        labels = sampling.exactly(algorithm, key, fixed)
     else:
         labels = sampling.by_gibbs(key, fixed, sweeps, initial)
     return labels, model.score(labels)
@@ -98,9 +102,9 @@ def _sample(
     key: Array,
     initial: HostOrDevice,
 ) -> Labelling:
-    model = settings.pose(graph, potentials, evidence)[1].model
+    algorithm, (model, *_) = settings.pose(graph, potentials, evidence)
     initial = resize(np.zeros(0, np.int32) if initial is None else initial, [len(model.nodes)], -1)
-    labels, score = to_host(_draw(key, model, settings.solver.max_sweeps, initial))
+    labels, score = to_host(_draw(algorithm, key, model, settings.solver.max_sweeps, initial))
     return _labelling(graph, labels, score, settings.status(graph, potentials, evidence))
 
 
@@ -119,9 +123,9 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
     return result
 
 
-@quick_jit("k")
-def _ranked(model: Model, k: int) -> tuple[Array, Array]:
-    labels, exists = best_labellings(lax.stop_gradient(model).centred(), k)
+@quick_jit("algorithm", "k")
+def _ranked(algorithm: Recursion, model: Model, k: int) -> tuple[Array, Array]:
+    labels, exists = best_labellings(algorithm, lax.stop_gradient(model).centred(), k)
     return labels, jnp.where(exists, jax.vmap(model.score)(labels), -jnp.inf)
 
 
@@ -132,6 +136,6 @@ def _k_best(
     settings: Settings,
     ranks: HostOrDevice,
 ) -> Labelling:
-    model = settings.pose(graph, potentials, evidence)[1].model
-    labels, scores = to_host(_ranked(model, len(ranks)))
+    algorithm, problem = settings.pose(graph, potentials, evidence)
+    labels, scores = to_host(_ranked(algorithm, problem.model, len(ranks)))
     return _labelling(graph, labels, scores, settings.status(graph, potentials, evidence))
