@@ -2,12 +2,14 @@
 
 from latentsp.algorithms.solver import Solver
 from latentsp.core.status import Status, StatusWarning
+from latentsp.data.batches import Dataset
 from latentsp.data.chunks import chunked
 from latentsp.data.dataset import dataset
 from latentsp.factors.banded import Potts, TruncatedLinear
 from latentsp.factors.cardinality import Cardinality
 from latentsp.graphs.builders import chain, factor_graph, grid
 from latentsp.graphs.graph import Graph
+from latentsp.graphs.junction import junction_tree
 from latentsp.graphs.padding import pad_graphs
 from latentsp.graphs.regions import close_regions, grid_squares, region_graph
 from latentsp.graphs.sequence import sequence
@@ -15,26 +17,40 @@ from latentsp.io import old_names as _old_names
 from latentsp.io.checkpoint import load, save
 from latentsp.io.uai import read_uai, write_uai
 from latentsp.io.uai_queries import read_evidence, read_query, write_evidence
-from latentsp.learning.losses import loss, loss_with_messages, marginal_loss
+from latentsp.learning.fit import Fit
+from latentsp.learning.losses import LossInfo, loss, loss_with_messages, marginal_loss
 from latentsp.learning.models import linear, perturb, split_labels
 from latentsp.learning.predict import predict, predict_marginals
+from latentsp.learning.state import TrainState
 from latentsp.learning.train import train
-from latentsp.learning.trainer import Trainer
+from latentsp.learning.trainer import StepInfo, Trainer
+from latentsp.model.messages import Messages
 from latentsp.plots import plot_beliefs, plot_objective
-from latentsp.queries.decode import decode
-from latentsp.queries.exact import exact
-from latentsp.queries.infer import infer
-from latentsp.queries.sample import k_best, sample
+from latentsp.queries.decode import Decoding, decode
+from latentsp.queries.entropy import entropy
+from latentsp.queries.exact import Exact, exact
+from latentsp.queries.infer import Inference, infer
+from latentsp.queries.sample import Labelling, k_best, sample
 
 _old_names.register()
 
 __all__ = [
     "Cardinality",
+    "Dataset",
+    "Decoding",
+    "Exact",
+    "Fit",
     "Graph",
+    "Inference",
+    "Labelling",
+    "LossInfo",
+    "Messages",
     "Potts",
     "Solver",
     "Status",
     "StatusWarning",
+    "StepInfo",
+    "TrainState",
     "Trainer",
     "TruncatedLinear",
     "chain",
@@ -42,11 +58,13 @@ __all__ = [
     "close_regions",
     "dataset",
     "decode",
+    "entropy",
     "exact",
     "factor_graph",
     "grid",
     "grid_squares",
     "infer",
+    "junction_tree",
     "k_best",
     "linear",
     "load",

@@ -35,13 +35,17 @@ class Model:
             total = np.where(mask[states[i]], total, -np.inf)
         return total
 
+    def scale(self):
+        """The largest score that is not a penalty."""
+        return max(abs(t[t > -1e8]).max(initial=0) for *_, t in self.regions())
+
     def mask(self, labels):
         labels = np.asarray(labels)
         if labels.ndim == 2:
             return labels
         return (labels[:, None] < 0) | (labels[:, None] == np.arange(max(self.num_states)))
 
-    def _shaped(self, tables):
+    def shaped(self, tables):
         result = {name: np.zeros(np.shape(value)) for name, value in self.potentials.items()}
         for (name, row, _, _), table in zip(self.regions(), tables, strict=True):
             result[name][(row, *map(slice, table.shape))] = table
@@ -52,7 +56,7 @@ class Model:
         scores = self.scores(potentials, allowed) / temperature
         p, axes = special.softmax(scores), list(range(scores.ndim))
         tables = [np.einsum(p, axes, scope) for _, _, scope, _ in self.regions()]
-        return temperature * special.logsumexp(scores), self._shaped(tables)
+        return temperature * special.logsumexp(scores), self.shaped(tables)
 
     def _polytope(self, regions, agree):
         """A x = b: each region sums to 1, and agrees with the regions inside it."""
@@ -85,7 +89,7 @@ class Model:
         theta = np.concatenate([table.ravel() for *_, table in regions])
         if temperature == 0:
             best = optimize.linprog(-theta, A_eq=matrix, b_eq=target)
-            return -best.fun, self._shaped([best.x[own] for own in ids])
+            return -best.fun, self.shaped([best.x[own] for own in ids])
 
         mask = self.mask(np.full(len(self.num_states), -1) if allowed is None else allowed)
         start, weight = [], []
@@ -108,7 +112,7 @@ class Model:
             step = basis @ np.linalg.solve(basis.T @ (basis * (c / b)[:, None]), gradient)
             b = b + step / max(1, 1.5 * (-step / b).max())
         start[free] = b
-        return theta[free] @ b - c @ (b * np.log(b)), self._shaped([start[own] for own in ids])
+        return theta[free] @ b - c @ (b * np.log(b)), self.shaped([start[own] for own in ids])
 
 
 def approx(expected, **tolerances):

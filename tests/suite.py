@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from helpers import graph_of
 from oracles import Model, approx, assert_trees_close, dot, slope
+from scipy import special
 
 import latentsp as lsp
+from latentsp.algorithms.junction import JunctionTree
 from latentsp.algorithms.settings import check_settings
 from latentsp.learning.criteria import NO_MESSAGES, Example
 from latentsp.model.messages import Messages
@@ -59,6 +61,7 @@ def check_factor(make, score, arity, row_shape):
 
 
 def _run(query, algorithm, graph, potentials, evidence, temperature, solver, last):
+    graph = lsp.junction_tree(graph) if algorithm == JunctionTree() else graph
     settings = replace(check_settings(graph, temperature, None, solver), algorithm=algorithm)
     return ask(query, graph, check_potentials(graph, potentials), evidence, settings, last)
 
@@ -104,6 +107,70 @@ def check_adjoint(algorithm, make, solver):
     _, slopes, marginals = jax.jvp(run, (model.potentials,), (direction,), has_aux=True)
     assert slopes[0] == approx(dot(marginals, direction), rel=1e-8)
     assert slopes[1] == approx(slope(lambda p: run(p)[0][1], model.potentials, direction), rel=1e-4)
+
+
+def check_exact(solve, graph, model, potentials, evidence=None, gathered=None, kept=slice(None)):
+    """Every answer on `graph` is that of `model`, whose variables are those `kept`.
+
+    `solve` is `every_answer` or a compiled form. `gathered` turns a tree like the potentials into
+    one like the model's.
+    """
+    gathered, ours = gathered or (lambda x: x), solve(graph, potentials, evidence)
+    allowed, scale = None if evidence is None else evidence[kept], model.scale()
+    scores, close = model.scores(allowed=allowed), {"abs": 1e-4 + 3e-6 * scale}
+    value, marginals = model.enumerate(allowed=allowed)
+    assert ours["infer"].log_partition == approx(value, **close)
+    assert value <= ours["infer"].bound <= value + 1e-3 + 1e-4 * scale
+    for beliefs in ours["infer"].marginals, ours["gradient"]:
+        assert_trees_close(gathered(beliefs), marginals, 1e-4 + 1e-6 * scale)
+        assert all(np.isfinite(x).all() for x in beliefs.values())
+    assert (
+        not np.asarray(ours["infer"].marginals["unary"])[kept][marginals["unary"] == 0].any()
+        or scale > 50
+    )
+
+    p = np.exp(scores - value)
+    entropy = special.entr(p).sum()
+    assert ours["entropy"] == approx(entropy, **close)
+    if scale < 50:  # its gradient is -Cov(score, indicator)
+        weights, axes = special.entr(p) - p * entropy, list(range(scores.ndim))
+        tables = [np.einsum(weights, axes, scope) for _, _, scope, _ in model.regions()]
+        assert_trees_close(gathered(ours["entropy's gradient"]), model.shaped(tables), 2e-4)
+
+    def score_of(labels):
+        assert (np.delete(labels, np.arange(len(labels))[kept]) == -1).all()
+        return scores[tuple(np.asarray(labels)[kept])]
+
+    best, ranked = ours["decode"], np.append(np.sort(scores, None)[::-1], [-np.inf] * 4)[:4]
+    assert best.optimal and best.bound >= ranked[0]
+    assert score_of(best.labels) == approx(ranked[0], **close)
+    np.testing.assert_allclose(ours["k best"].score, ranked, atol=close["abs"])
+    found = np.asarray(ours["k best"].labels)[ranked > -np.inf]
+    assert len(np.unique(found, axis=0)) == len(found)
+    np.testing.assert_allclose(list(map(score_of, found)), ranked[: len(found)], atol=close["abs"])
+    drawn, counts = np.asarray(ours["samples"].labels)[:, kept], np.zeros(scores.shape)
+    np.add.at(counts, tuple(drawn.T), 1 / len(drawn) if scores.ndim else 1)
+    assert not counts[scores == -np.inf].any()
+    assert (abs(counts - p) <= 5 * np.sqrt(p * (1 - p).clip(0) / len(drawn)) + 2e-3).all()
+
+
+def every_answer(graph, potentials, evidence):
+    def log_partition(potentials):
+        result = lsp.infer(graph, potentials, evidence)
+        return result.log_partition, result
+
+    gradient, result = jax.grad(log_partition, has_aux=True)(potentials)
+    entropy = jax.value_and_grad(lambda p: lsp.entropy(graph, p, evidence))(potentials)
+    keys = jax.random.split(jax.random.key(0), 2000)
+    return {
+        "infer": result,
+        "gradient": gradient,
+        "entropy": entropy[0],
+        "entropy's gradient": entropy[1],
+        "decode": lsp.decode(graph, potentials, evidence),
+        "k best": lsp.k_best(graph, potentials, evidence, k=4),
+        "samples": jax.vmap(lambda key: lsp.sample(key, graph, potentials, evidence))(keys),
+    }
 
 
 def check_criterion(make_criterion, reference, make):

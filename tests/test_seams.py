@@ -11,6 +11,7 @@ import latentsp as lsp
 from latentsp.algorithms.block_descent import BlockDescent, FixedSweeps
 from latentsp.algorithms.chain import Chain
 from latentsp.algorithms.forest import Forest
+from latentsp.algorithms.junction import JunctionTree
 from latentsp.algorithms.settings import check_settings
 from latentsp.learning.criteria import Marginal, check_program
 
@@ -28,6 +29,7 @@ FACTORS = {
 ALGORITHMS = {
     "chain": (Chain(), oracles.path, TIGHT, 0),
     "forest": (Forest(), oracles.forest, TIGHT, 0),
+    "junction tree": (JunctionTree(), oracles.loopy, TIGHT, 0),
     "block descent": (BlockDescent(), oracles.loopy, TIGHT, 0.05),
     "fixed sweeps": (FixedSweeps(), oracles.loopy, lsp.Solver(unroll=6), 0.05),
     "mean field": (MeanField(), oracles.loopy, TIGHT, 0.05),

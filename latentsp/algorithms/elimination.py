@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentsp.algorithms.ordering import choose_order
 from latentsp.core.axes import Axes
 from latentsp.graphs.graph import UNARY, Graph
+from latentsp.graphs.ordering import TooLargeError, choose_order
 from latentsp.model.build import spread_over_merges
-from latentsp.model.listing import Listed, TooLargeError
+from latentsp.model.listing import Listed
 
 
 @dataclass

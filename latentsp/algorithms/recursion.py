@@ -35,8 +35,13 @@ class State(NamedTuple):
 
 def expected(beliefs: Scores, scores: Scores) -> Scalar:
     """<b, θ>."""
-    products = jax.tree.map(lambda b, theta: (b * finite(theta)).sum(), beliefs, scores)
-    return jax.tree.reduce(jnp.add, products)
+
+    def product(b: Array, theta: Array) -> Scalar:
+        if b.ndim == 2 and len(b) == len(theta) == 1:  # a batch sums a shared row quicker by `dot`
+            return jnp.dot(b[0], finite(theta[0]), precision="highest")
+        return (b * finite(theta)).sum()
+
+    return jax.tree.reduce(jnp.add, jax.tree.map(product, beliefs, scores))
 
 
 def solution_of(model: Model, sums: Sums, beliefs: Scores) -> Solution:

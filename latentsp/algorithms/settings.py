@@ -8,6 +8,7 @@ from latentsp.algorithms.base import Algorithm, Problem, Solution
 from latentsp.algorithms.block_descent import BlockDescent, FixedSweeps
 from latentsp.algorithms.chain import Chain
 from latentsp.algorithms.forest import Forest
+from latentsp.algorithms.junction import JunctionTree
 from latentsp.algorithms.solver import Solver, check_solver
 from latentsp.core.arrays import as_array, is_concrete
 from latentsp.core.axes import HostOrDevice
@@ -23,8 +24,10 @@ from latentsp.model.potentials import Checked, has_bad_scores
 
 def choose(graph: Graph, counting: CountingArgument, solver: Solver) -> Algorithm:
     is_exact_on_forests = counting is None or isinstance(counting, str) and counting != "uniform"
-    if graph.is_forest and is_exact_on_forests:
+    if graph.is_forest and (is_exact_on_forests or graph.is_junction_tree):
         return Chain() if graph.is_chain else Forest()
+    if graph.is_junction_tree:
+        return JunctionTree()
     return FixedSweeps() if solver.unroll else BlockDescent()
 
 

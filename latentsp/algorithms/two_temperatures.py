@@ -93,7 +93,8 @@ def sharpen(
     hot, cold, _ = not_differentiable((model.temperature, output_temperature, model.counting))
     fixed, cold = lax.stop_gradient(model), cold.astype(hot.dtype)
     numbers = _output_counting(fixed, hidden)
-    can_leap = False if algorithm.keeps_messages else _can_leap(fixed, hidden)
+    is_forest = model.skeleton.walk is not None and not algorithm.keeps_messages
+    can_leap = is_forest and _can_leap(fixed, hidden)
 
     def log_outputs(beliefs: Scores) -> Scores:
         """log b(y), as scores."""

@@ -10,9 +10,9 @@ from latentsp.algorithms.elimination import Elimination
 from latentsp.algorithms.solver import Solver
 from latentsp.core.status import Status
 from latentsp.graphs.graph import UNARY, Graph
+from latentsp.graphs.ordering import TooLargeError
 from latentsp.io.uai import read_uai
 from latentsp.io.uai_queries import read_evidence, read_query
-from latentsp.model.listing import TooLargeError
 from latentsp.queries.decode import decode
 from latentsp.queries.exact import plan_elimination
 from latentsp.queries.infer import infer

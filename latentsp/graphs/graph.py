@@ -90,6 +90,13 @@ class Graph:
     skeleton: Skeleton = None  # type: ignore[assignment]
     families: tuple[tuple[str, ...], ...] = static(default=())  # the groups that each one joins
     is_one_of_many: bool = static(default=False)  # it shares its shapes with other graphs
+    # Not derived: it is solved exactly, whatever the counting numbers. Its `rank` is then the
+    # reverse of an order of elimination, as a forest's always is.
+    is_junction_tree: bool = static(default=False)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_forest or self.is_junction_tree
 
     @property
     def num_variables(self) -> int:

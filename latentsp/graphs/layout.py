@@ -11,6 +11,7 @@ import numpy as np
 
 from latentsp.core.arrays import resize, set_at
 from latentsp.core.ladder import power_of_two, rung
+from latentsp.graphs.cliques import plan_cliques
 from latentsp.graphs.colouring import balanced
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
@@ -33,7 +34,7 @@ def _bare(graph: Graph) -> Skeleton:
     nodes = join(family.children for family in families)
     as_child = join(f.rooted.sum(1, keepdims=True) - f.rooted for f in families)[nodes >= 0]
     degrees, as_child = (np.bincount(nodes[nodes >= 0], x, len(colours)) for x in (None, as_child))
-    if not graph.is_forest:
+    if not graph.is_exact:
         colours = balanced(colours, degrees, [family.children for family in families])
     return Skeleton(
         families,
@@ -94,6 +95,8 @@ def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
         orders: list[dict] = [
             {"walk": replace(_lengthened(walk, steps), num_colours=colours)} for walk in walks
         ]
+    elif graphs[0].is_junction_tree:
+        orders = [{"cliques": x} for x in plan_cliques(bare, [g.num_states for g in graphs])]
     else:
         dealt = [deal(skeleton, graphs[0].node_states) for skeleton in bare]
         sizes = jax.tree.map(lambda *sizes: max(sizes), *(own for _, own in dealt))
@@ -182,7 +185,7 @@ def _is_worth_padding(graph: Graph) -> bool:
 def on_the_ladder(graph: Graph) -> Graph:
     """A concrete graph on the host, with a skeleton that graphs of a similar size share."""
     host = jax.tree.map(np.asarray, graph)
-    if graph.is_one_of_many or not _is_worth_padding(host):
+    if graph.is_one_of_many or graph.skeleton.cliques or not _is_worth_padding(host):
         return host
     if graph not in _on_the_ladder:
         pad = _forest_on_the_ladder if graph.is_forest else _loopy_on_the_ladder

@@ -33,6 +33,9 @@ def pad_graphs(graphs: Iterable[Graph]) -> list[Graph]:
 def _pad(graphs: list[Graph]) -> list[Graph]:
     if len({graph.is_region_graph for graph in graphs}) > 1:
         raise ValueError("factor graphs and region graphs cannot be padded together")
+    is_junction_tree = any(graph.is_junction_tree for graph in graphs)
+    if is_junction_tree and not all(graph.is_exact for graph in graphs):
+        raise ValueError("junction trees cannot be padded together with other loopy graphs")
     size = max(graph.num_variables for graph in graphs)
     max_states = max(graph.max_states for graph in graphs)
     names = sorted({name for graph in graphs for name in graph.groups})
@@ -45,6 +48,7 @@ def _pad(graphs: list[Graph]) -> list[Graph]:
         "factors": tuple(name for name in names if any(name in g.factors for g in graphs)),
         "layers": tuple(sizes),
         "is_forest": all(graph.is_forest for graph in graphs),
+        "is_junction_tree": is_junction_tree,
         "is_chain": all(g.is_chain and set(g.groups) == set(names) for g in graphs),
         "is_ragged": any(graph.is_ragged or graph.max_states < max_states for graph in graphs),
     }

@@ -102,8 +102,31 @@ class Walk:
 
 
 @pytree
+class Inputs:
+    """Where some tables are added, among the faces of `graphs.cliques`."""
+
+    step: HostOrDevice  # (tables,) -1 for nowhere
+    face: HostOrDevice  # (tables,) 0 lacks the clique's last axis, 1 the one before, and so on
+    axes: HostOrDevice  # (tables, positions) of the face; -1 for none
+
+
+@pytree
+class Cliques:
+    """A junction tree's steps."""
+
+    variables: HostOrDevice  # (steps, axes) -1 for none
+    messages: Inputs  # of the steps
+    factors: tuple[Inputs, ...]  # for each family
+    shape: Axes = static()
+
+    @property
+    def num_faces(self) -> int:
+        return len(self.shape) - 1 if self.shape[-1] > 1 else 1
+
+
+@pytree
 class Skeleton:
-    """The variables come first among the nodes. Exactly one of the two orders is present."""
+    """The variables come first among the nodes. Exactly one of the three orders is present."""
 
     families: tuple[Family, ...]
     is_variable: HostOrDevice  # (nodes,) neither an inner region nor padding
@@ -115,6 +138,7 @@ class Skeleton:
     num_forests: HostOrDevice  # () the spanning forests that `Family.rooted` counts
     schedule: Schedule | None
     walk: Walk | None
+    cliques: Cliques | None = None
 
     @property
     def num_nodes(self) -> int:

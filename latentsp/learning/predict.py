@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
@@ -171,7 +172,10 @@ def _predict_bucket(
             solution = algorithm.solve(problem := algorithm.prepare(problem))
             beliefs = resize(algorithm.beliefs(problem.model, solution).nodes, graph.shapes[UNARY])
             status = worst(settings.status(graph, potentials, None), settings.outcome(solution))
-            return beliefs if task == "marginals" else best_state(beliefs), status
+            is_variable = graph.num_states > 0
+            if task == "marginals":
+                return jnp.where(is_variable[:, None], beliefs, 0), status
+            return jnp.where(is_variable, best_state(beliefs), -1), status
 
         (bucket,) = data.buckets
         return map_bucket(bucket, model, params, None, masks, lambda _, own: own, finish), ()

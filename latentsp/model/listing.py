@@ -10,13 +10,10 @@ from latentsp.core.arrays import is_concrete, to_host
 from latentsp.core.axes import Axes
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
+from latentsp.graphs.ordering import TooLargeError
 from latentsp.model.build import all_tables, merge_potentials
 from latentsp.model.evidence import check_evidence
 from latentsp.model.potentials import Potentials, check_potentials, raise_on_bad_scores
-
-
-class TooLargeError(ValueError):
-    """The model needs more memory than allowed."""
 
 
 class Listed(NamedTuple):

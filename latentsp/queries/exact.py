@@ -10,8 +10,9 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, report
 from latentsp.graphs.graph import Graph
+from latentsp.graphs.ordering import TooLargeError
 from latentsp.model.evidence import check_hidden
-from latentsp.model.listing import TooLargeError, list_factors
+from latentsp.model.listing import list_factors
 from latentsp.model.potentials import Potentials
 
 MAX_VARIABLES = 50_000

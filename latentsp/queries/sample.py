@@ -47,7 +47,7 @@ class Labelling:
 def _labelling(
     graph: Graph, labels: HostOrDevice, score: HostOrDevice, status: HostOrDevice
 ) -> Labelling:
-    failure = Status.INFEASIBLE if graph.is_forest else Status.NO_LABELLING
+    failure = Status.INFEASIBLE if graph.is_exact else Status.NO_LABELLING
     status = worst(status, flag(score.max() == -np.inf, failure))
     is_real = (graph.num_states > 0)[(None,) * score.ndim] & (score[..., None] > -np.inf)
     labels = namespace(is_real).where(is_real, labels[..., : graph.num_variables], -1)
@@ -111,8 +111,8 @@ def _sample(
 def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int) -> Labelling:
     """The k best labellings of a forest, best first. If they run out, scores are -inf."""
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
-    if not graph.is_forest:
-        raise ValueError("k_best needs a factor graph without cycles")
+    if not graph.is_exact:
+        raise ValueError("k_best needs a factor graph without cycles, or a junction_tree")
     if not isinstance(k, int | np.integer) or k < 1:
         raise ValueError(f"k must be a positive integer; got {k!r}")
     settings = check_settings(graph, 0.0, None, DEFAULT_SOLVER)

@@ -6,10 +6,18 @@ import random
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
 Neighbours = dict[int, set[int]]
 ATTEMPTS = 20
 CHEAP = 2**22  # entries; an order this good is not worth improving
 HOPELESS = 500  # variables still left when the quick heuristic passes the limit
+
+
+class TooLargeError(ValueError):
+    """The model needs more memory than allowed."""
 
 
 class Order(NamedTuple):
@@ -27,8 +35,9 @@ def _greedy(
     graph: Neighbours,
     counts: list[int],
     last: Collection[int],
-    limit: int,
+    limit: float,
     cost: Callable[[Neighbours, int], float],
+    max_table: float = math.inf,
 ) -> Order:
     neighbours = {variable: set(around) for variable, around in graph.items()}
     keys = {variable: (variable in last, cost(neighbours, variable)) for variable in neighbours}
@@ -43,7 +52,7 @@ def _greedy(
         size = math.prod(counts[other] for other in around)
         stored, largest = stored + size, max(largest, size * counts[variable])
         width = max(width, len(around))
-        if stored + 3 * largest > limit:
+        if stored + 3 * largest > limit or largest > max_table:
             break
         del keys[variable]
         order.append(variable)
@@ -57,6 +66,39 @@ def _greedy(
     return Order(stored + 3 * largest, width, order)
 
 
+def neighbours_of(variables: Iterable[int], scopes: Iterable[tuple[int, ...]]) -> Neighbours:
+    graph: Neighbours = {variable: set() for variable in variables}
+    for scope in scopes:
+        for variable in scope:
+            graph[variable].update(other for other in scope if other != variable)
+    return graph
+
+
+def _swept(graph: Neighbours) -> dict[int, int]:
+    """Each variable's place in an order that crosses a strip from one end to the other."""
+    ids = {variable: i for i, variable in enumerate(graph)}
+    columns = [ids[other] for around in graph.values() for other in around]
+    ends = np.cumsum([0, *map(len, graph.values())])
+    links = sparse.csr_array((np.ones(len(columns)), columns, ends), (len(ids),) * 2)
+    places = np.argsort(csgraph.reverse_cuthill_mckee(links, symmetric_mode=True))
+    return dict(zip(graph, places.tolist(), strict=True))
+
+
+def narrowest_order(scopes: Iterable[tuple[int, ...]], counts: list[int], limit: int) -> Order:
+    """For tables that are all padded to the largest, and together may have `limit` entries."""
+    graph = neighbours_of(range(len(counts)), scopes)
+    places, largest = _swept(graph), max(limit // len(counts), 1)
+    costs: list[Callable] = [
+        lambda around, v: len(around[v]),
+        lambda _, v: v,
+        lambda _, v: places[v],
+    ]
+    orders = [_greedy(graph, counts, (), math.inf, cost, largest) for cost in costs]
+    if min(len(graph) - len(order.variables) for order in orders) <= HOPELESS:
+        orders.append(_greedy(graph, counts, (), math.inf, _fill, largest))
+    return min(orders, key=lambda o: (len(o.variables) < len(graph), o.width, o.entries))
+
+
 def choose_order(
     variables: Iterable[int],
     scopes: Iterable[tuple[int, ...]],
@@ -65,10 +107,7 @@ def choose_order(
     limit: int,
 ) -> Order:
     """The best of minimum degree, index order and randomised minimum fill, ending with `last`."""
-    graph: Neighbours = {variable: set() for variable in variables}
-    for scope in scopes:
-        for variable in scope:
-            graph[variable].update(other for other in scope if other != variable)
+    graph = neighbours_of(variables, scopes)
 
     def quality(order: Order) -> tuple[bool, int]:
         return len(order.variables) < len(graph), order.entries
