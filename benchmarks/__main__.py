@@ -15,7 +15,16 @@ from benchmarks.harness import Context
 
 NAMES = [
     *("first_answers", "letters", "ocr", "snakes", "sweeps", "conll", "small_sets"),
-    *("layer", "deep_ocr", "word50", "blending", "multilabel", "horses"),
+    *(
+        "layer",
+        "neural_tagger",
+        "exact_training",
+        "deep_ocr",
+        "word50",
+        "blending",
+        "multilabel",
+        "horses",
+    ),
     *("uai_exact", "uai_marginals", "uai_map", "stereo", "large_grid", "scaling"),
 ]
 PREAMBLE = """# Figures

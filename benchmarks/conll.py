@@ -29,11 +29,14 @@ TEMPLATES = {
 }
 
 
+def read_tokens(path: Path) -> list[list[list[str]]]:
+    """Each sentence's words, with their parts of speech and their chunk tags."""
+    blocks = path.read_text().strip().split("\n\n")
+    return [[line.split() for line in block.splitlines()] for block in blocks]
+
+
 def read(path: Path) -> tuple[list[list[dict]], list[list[str]]]:
-    sentences = [
-        [line.split() for line in block.splitlines()]
-        for block in path.read_text().strip().split("\n\n")
-    ]
+    sentences = read_tokens(path)
 
     def features(tokens: list[list[str]], i: int) -> dict:
         return {

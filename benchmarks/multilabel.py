@@ -16,6 +16,9 @@ import latentsp as lsp
 from benchmarks.harness import Context, table
 from benchmarks.networks import init_mlp, mlp, schedule
 
+OPTIONS = {"batch_size": 64, "sweeps_per_step": 3, **schedule(1000, 1e-2)}
+OPTIONS["regularization"] = {"network": 5.0, "edges": 1.0}
+
 
 def model(params: dict, x: jax.Array, key: jax.Array | None) -> dict:
     unary = mlp(params["network"], x, key, dropout=0.5)
@@ -40,12 +43,11 @@ def untrained(x: np.ndarray, y: np.ndarray, connected: bool) -> tuple[lsp.Graph,
 
 
 def run(context: Context) -> Iterator[str]:
-    options = {"batch_size": 64, "sweeps_per_step": 3, **schedule(1000, 1e-2)}
-    strengths, solver, rows = {"network": 5.0, "edges": 1.0}, lsp.Solver(100, 1e-3), []
+    solver, rows = lsp.Solver(100, 1e-3), []
     for name, connected in itertools.product(["yeast", "scene"], [False, True]):
         x, y, x_test, y_test = load(context, name)
         graph, start = untrained(x, y, connected)
-        fit = lsp.train(model, start, lsp.dataset(graph, x, y), regularization=strengths, **options)
+        fit = lsp.train(model, start, lsp.dataset(graph, x, y), **OPTIONS)
         test = lsp.dataset(graph, x_test)
         best, likeliest = (
             lsp.predict(model, fit.params, test, joint=joint, solver=solver) == y_test

@@ -13,6 +13,7 @@ from latentsp.graphs.junction import junction_tree
 from latentsp.graphs.padding import pad_graphs
 from latentsp.graphs.regions import close_regions, grid_squares, region_graph
 from latentsp.graphs.sequence import sequence
+from latentsp.io import exporting as _exporting
 from latentsp.io import old_names as _old_names
 from latentsp.io.checkpoint import load, save
 from latentsp.io.uai import read_uai, write_uai
@@ -33,6 +34,7 @@ from latentsp.queries.infer import Inference, infer
 from latentsp.queries.sample import Labelling, k_best, sample
 
 _old_names.register()
+_exporting.register()
 
 __all__ = [
     "Cardinality",

@@ -29,7 +29,7 @@ def test_a_page_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys
     assert all(line in printed for line in re.findall(r"# prints (.*)", code))
 
 
-@pytest.mark.parametrize("name", ["flax_grid", "equinox_loop"])
+@pytest.mark.parametrize("name", ["flax_grid", "equinox_loop", "bio_tagger"])
 def test_an_example_learns(name):
     assert runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]() > 0.85
 

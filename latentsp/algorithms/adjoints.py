@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.flatten_util import ravel_pytree
@@ -122,16 +121,8 @@ class Unrolled(Envelope):
         return algorithm.solve(problem)
 
 
-def _refuse(failed: np.ndarray) -> np.ndarray:
-    if np.any(failed):
-        raise RuntimeError(
-            "the implicit gradient of the marginals did not converge; raise max_sweeps or the "
-            "temperature, or differentiate through the sweeps with Solver(unroll=...)"
-        )
-    return np.ones(np.shape(failed), bool)
-
-
 def _solve_linear(solver: Solver, apply: Callable, b: Array) -> Array:
+    """NaN throughout if it fails: raising would need a callback, which cannot be exported."""
     size = jnp.linalg.norm(b)
     unit = b / jnp.where(size > 0, size, 1)
     accuracy = jnp.clip(solver.tolerance, 100 * epsilon(b), 1e-4).astype(b.dtype)
@@ -140,10 +131,7 @@ def _solve_linear(solver: Solver, apply: Callable, b: Array) -> Array:
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         x, _ = gmres(apply, unit, tol=accuracy, **options)
     failed = ~(jnp.linalg.norm(apply(x) - unit) <= 1e-2) & jnp.isfinite(size)
-    sound = jax.pure_callback(
-        _refuse, jax.ShapeDtypeStruct((), bool), failed, vmap_method="expand_dims"
-    )
-    return jnp.where(sound & (size != 0), x * size, 0)
+    return jnp.where(failed, jnp.nan, jnp.where(size != 0, x * size, 0))
 
 
 class Implicit(Envelope):

@@ -16,6 +16,7 @@ from latentsp.algorithms.base import Algorithm, Best, Problem, Solution
 from latentsp.algorithms.fixed_point import FixedPoint, Task, converge
 from latentsp.algorithms.plan import Plan, into_schedule, make_plan, out_of_schedule, restarted
 from latentsp.algorithms.updates import plain_pass
+from latentsp.core import loops
 from latentsp.core.arrays import IN_BOUNDS, at_step, take
 from latentsp.core.axes import Incoming, PerState, Scalar, Stored
 from latentsp.core.lanes import add_lane, any_in_batch, drop_lane, num_lanes, over_lanes
@@ -83,7 +84,7 @@ def _minimise(skeleton: Skeleton, problem: Problem) -> Solution:
     )
     beliefs = jnp.zeros((*schedule.members.shape, *lam.shape[1:]), zeros.dtype)
     start = FixedPoint(lam, beliefs, zeros, zeros, zeros > 0, zeros.astype(np.int32))
-    attempts, point = lax.while_loop(is_due, attempt, (jnp.int32(0), start))
+    attempts, point = loops.while_loop(is_due, attempt, (jnp.int32(0), start), like=scores)
     levels = at_step(problem.facts, attempts - 1)
     state = State(
         _by_node(schedule, point.log_beliefs), point.temperature, levels.ordinary, levels.least
@@ -223,17 +224,17 @@ class FixedSweeps(BlockDescent):
 
         @jax.checkpoint
         def one_sweep(lam: Stored, is_wanted: Scalar) -> tuple[Stored, None]:
-            return lax.cond(
+            return loops.cond(
                 is_wanted, lambda x: plain_pass(plan, x, False)[0], lambda x: x, lam
             ), None
 
         @jax.checkpoint
         def some_sweeps(lam: Stored, are_wanted: Array) -> tuple[Stored, None]:
-            return lax.scan(one_sweep, lam, are_wanted)
+            return loops.scan(one_sweep, lam, are_wanted)
 
         inner = math.isqrt(total - 1) + 1
         are_wanted = np.arange(-(-total // inner) * inner).reshape(-1, inner) < total
-        lam, _ = lax.scan(
+        lam, _ = loops.scan(
             some_sweeps, restarted(_with_one_lane(model), plan.schedule, lam), are_wanted
         )
         reading = drop_lane(plain_pass(plan, lam, only_reads=True)[1])

@@ -14,6 +14,7 @@ from latentsp.algorithms.adjoints import Adjoint, Unrolled
 from latentsp.algorithms.base import Algorithm, Problem, Solution
 from latentsp.algorithms.forest import Forest, partial_sums
 from latentsp.algorithms.recursion import Recursion, Sums, solution_of
+from latentsp.core import loops
 from latentsp.core.arrays import at_step, resize
 from latentsp.core.axes import PerNode, PerState, Scalar
 from latentsp.core.lanes import add_lane, any_in_batch, drop_lane, num_lanes, over_lanes
@@ -70,7 +71,7 @@ def _forward(ring: Semiring, links: Links, leak: float = 0) -> Array:
     stepper: Callable = jax.checkpoint(step) if isinstance(ring, LogDomain) else step
     unary = jnp.broadcast_to(links.unary, (*links.unary.shape[:2], num_lanes(links)))
     rows = tuple(resize(x, [len(unary)]) for x in (unary[1:], links.is_real, *own))
-    return lax.scan(stepper, unary[0] + leak, rows)[1]
+    return loops.scan(stepper, unary[0] + leak, rows)[1]
 
 
 def forward(ring: Semiring, links: Links) -> tuple[PerState, Array]:
@@ -146,7 +147,7 @@ def _with_logs(model: Model) -> tuple[Sums, Scores]:
 
     rows = np.arange(len(links.is_real), dtype=np.int32) % len(links.tables)
     start = softmax(alphas[-1:], t)[0][0], jnp.zeros_like(links.tables)
-    (first, edges), rest = lax.scan(back, start, (alphas[:-1], links.is_real, rows), reverse=True)
+    (first, edges), rest = loops.scan(back, start, (alphas[:-1], links.is_real, rows), reverse=True)
     beliefs = Links(jnp.concatenate([first[None], rest]), edges, links.is_real).as_scores()
     return Sums(terms, partial_sums(model, alphas, beliefs.nodes)), beliefs
 
@@ -179,7 +180,7 @@ class Chain(Recursion):
         terms, beliefs, doubt = _with_probabilities(Links.of(model), model.temperature)
         quick = Sums(terms, jnp.zeros_like(doubt)), beliefs.as_scores()
         needs_logs = any_in_batch(~(doubt < epsilon(doubt) / 16))
-        return lax.cond(needs_logs, lambda: _with_logs(model), lambda: quick)
+        return loops.cond(needs_logs, lambda: _with_logs(model), lambda: quick)
 
     def totals(self, model: Model, ring: Semiring) -> PerState:
         links = Links.of(model)
@@ -201,7 +202,7 @@ class Chain(Recursion):
         columns = jnp.asarray(tables).swapaxes(1, 2)
         shared, own = columns[0], [columns] * (len(tables) > 1)
         last = lax.argmax(alphas[-1] + noise[-1], 0, jnp.int32)
-        first, rest = lax.scan(back, last, (alphas[:-1], noise[:-1], is_real, *own), reverse=True)
+        first, rest = loops.scan(back, last, (alphas[:-1], noise[:-1], is_real, *own), reverse=True)
         labels = jnp.append(first, rest)
         chosen = as_mask(labels, alphas.shape[1]).astype(alphas.dtype)
         labels = jnp.where(model.skeleton.is_variable, labels, 0)

@@ -8,12 +8,13 @@ probabilities did not suffice, and logarithms then take over. Arrays have lanes.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from latentsp.algorithms.acceleration import PATIENCE, Annealing, Damping, Momentum
 from latentsp.algorithms.plan import Plan
 from latentsp.algorithms.solver import Solver
 from latentsp.algorithms.updates import Arithmetic, Pass, Reading, blank_reading, sweep_and_read
+from latentsp.core import loops
 from latentsp.core.axes import PerLane, Scalar, Stored
 from latentsp.core.lanes import any_in_batch, lane_max
 from latentsp.core.numerics import epsilon
@@ -180,4 +181,4 @@ def converge(task: Task, lam: Stored) -> FixedPoint:
         must_close = _was_annealed_towards_zero(task, state) & ~state.is_closed
         return any_in_batch(_is_running(task, state) | must_close)
 
-    return lax.while_loop(is_unfinished, lambda state: _block(task, state), start).point
+    return loops.while_loop(is_unfinished, lambda state: _block(task, state), start).point

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from latentsp.algorithms.bound import ROUNDINGS
 from latentsp.algorithms.recursion import Recursion, Sums
 from latentsp.algorithms.rounding import best_state
+from latentsp.core import loops
 from latentsp.core.arrays import add_at, rows_at, set_at, take
 from latentsp.core.axes import PerNode, PerState, Scalar
 from latentsp.core.semirings import LogDomain, Semiring, finite, peak, softmax
@@ -56,7 +57,7 @@ def _visit_levels(
         return carry, outputs
 
     assert (walk := model.skeleton.walk) is not None
-    return lax.scan(one_step, carry, walk.rows, reverse=upwards) if walk.rows else (carry, [])
+    return loops.scan(one_step, carry, walk.rows, reverse=upwards) if walk.rows else (carry, [])
 
 
 def _is_root(model: Model) -> PerNode:
@@ -120,7 +121,7 @@ def _backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState
             return states.at[:, position].set(jnp.where(old < 0, best, old))
 
         states = take(labels, jnp.where(level.is_parent, level.nodes, -1), -1)
-        states = lax.fori_loop(0, level.nodes.shape[1], fix, states)
+        states = loops.fori_loop(0, level.nodes.shape[1], fix, states)
         return set_at(labels, level.children, states), None
 
     return _visit_levels(model, descend, best_state(subtrees + noise))[0]

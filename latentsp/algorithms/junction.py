@@ -16,6 +16,7 @@ from jax import Array, lax
 from latentsp.algorithms.bound import ROUNDINGS
 from latentsp.algorithms.recursion import Recursion, Sums
 from latentsp.algorithms.rounding import best_state
+from latentsp.core import loops
 from latentsp.core.arrays import SKIP_PADDING, at_step, resize, rows_at, set_at, take
 from latentsp.core.axes import Axes, Entries, PerNode, PerState, Scalar
 from latentsp.core.semirings import LogDomain, Semiring, finite, peak
@@ -67,7 +68,7 @@ def _with_factors(model: Model, rows: tuple[Entries, ...]) -> Faces:
                 rows_at(scores, places), **SKIP_PADDING
             ), None
 
-        faces = lax.scan(add, faces, (inputs, *[entries] * (len(entries) > 1)))[0]
+        faces = loops.scan(add, faces, (inputs, *[entries] * (len(entries) > 1)), like=entries)[0]
     return faces
 
 
@@ -126,7 +127,7 @@ def _upward(model: Model, ring: Semiring, factors: Faces) -> tuple[Faces, Array]
         sent, term = message(step, _faces_of(cliques, faces, step.number))
         return faces.at[_row(cliques, step.message)].add(sent, **SKIP_PADDING), term
 
-    return lax.scan(climb, factors, _steps(model))
+    return loops.scan(climb, factors, _steps(model))
 
 
 def _downward(model: Model, ring: Semiring, faces: Faces) -> tuple[Faces, PerState]:
@@ -145,7 +146,7 @@ def _downward(model: Model, ring: Semiring, faces: Faces) -> tuple[Faces, PerSta
         nodes, own = pull(step, _faces_of(cliques, faces, step.number), above)
         return _with_faces(beliefs, own, step.number), nodes[0]
 
-    beliefs, nodes = lax.scan(descend, jnp.zeros_like(faces), _steps(model), reverse=True)
+    beliefs, nodes = loops.scan(descend, jnp.zeros_like(faces), _steps(model), reverse=True)
     return beliefs, set_at(jnp.zeros_like(nodes), cliques.variables[:, 0], nodes)
 
 
@@ -210,7 +211,7 @@ class JunctionTree(Recursion):
             own = jnp.stack([resize(part, shape[:-1], -jnp.inf).ravel() for part in parts])
             return _with_faces(wholes, own, step.number), ring.total(whole, 1)
 
-        by_step = lax.scan(descend, jnp.zeros_like(faces), _steps(model), reverse=True)[1]
+        by_step = loops.scan(descend, jnp.zeros_like(faces), _steps(model), reverse=True)[1]
         by_step = resize(by_step - peak(by_step), model.nodes.shape, -jnp.inf)
         return set_at(jnp.zeros_like(model.nodes), cliques.variables[:, 0], by_step)
 
@@ -227,5 +228,5 @@ class JunctionTree(Recursion):
             return labels.at[variables[0]].set(state), finite(scores[state])
 
         start = jnp.zeros(len(model.nodes), jnp.int32)
-        labels, scores = lax.scan(descend, start, _steps(model), reverse=True)
+        labels, scores = loops.scan(descend, start, _steps(model), reverse=True)
         return labels, Sums(terms, _size(model, scores.sum()))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from latentsp.algorithms.recursion import Recursion
+from latentsp.core import loops
 from latentsp.core.axes import PerNode, Scalar
 from latentsp.core.semirings import MaxPlus
 from latentsp.model.evidence import as_mask
@@ -77,5 +78,5 @@ def best_labellings(algorithm: Recursion, model: Model, k: int) -> tuple[Array, 
     score, place = runner_up(allowed[0], first)
     scores = jnp.where(exists, score, -jnp.inf)
     parts = _Parts(allowed, jnp.tile(first, (k, 1)), exists, scores, jnp.full(k, place))
-    parts = lax.fori_loop(jnp.int32(1), jnp.int32(k), split, parts)
+    parts = loops.fori_loop(jnp.int32(1), jnp.int32(k), split, parts)
     return parts.labels, parts.exists

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
+from latentsp.core import loops
 from latentsp.core.arrays import take
 from latentsp.core.axes import Incoming, PerNode, PerState, Scalar
 from latentsp.core.numerics import largest
@@ -65,7 +66,7 @@ def round_beliefs(
 
     is_confident = is_variable & (largest(beliefs)[:, 0] > CONFIDENT)
     labels = jnp.where(is_confident, best_state(beliefs), -1)
-    return lax.while_loop(lambda labels: (is_variable & (labels < 0)).any(), decide, labels)
+    return loops.while_loop(lambda labels: (is_variable & (labels < 0)).any(), decide, labels)
 
 
 def improve(model: Model, labels: PerNode) -> PerNode:
@@ -87,4 +88,4 @@ def improve(model: Model, labels: PerNode) -> PerNode:
     def is_unfinished(carry: tuple[PerNode, Scalar, Scalar]) -> Scalar:
         return (carry[2] < num_colours) & (carry[1] < MAX_IMPROVING_PASSES * num_colours)
 
-    return lax.while_loop(is_unfinished, update, (labels, jnp.int32(0), jnp.int32(0)))[0]
+    return loops.while_loop(is_unfinished, update, (labels, jnp.int32(0), jnp.int32(0)))[0]

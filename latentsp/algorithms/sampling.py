@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from latentsp.algorithms.recursion import Recursion
 from latentsp.algorithms.rounding import best_state, independent_sets
+from latentsp.core import loops
 from latentsp.core.axes import PerNode, PerState, Scalar
 from latentsp.core.semirings import LogDomain, peak
 from latentsp.model.model import Model
@@ -32,7 +33,7 @@ def by_gibbs(key: Array, model: Model, sweeps: Scalar, initial: PerNode) -> PerN
             options = jnp.where((options > -jnp.inf).any(1, keepdims=True), options, model.nodes)
             return jnp.where(colours == colour, best_state(options - peak(options) + noise), labels)
 
-        return lax.fori_loop(jnp.int32(0), colours.max() + 1, update, labels)
+        return loops.fori_loop(jnp.int32(0), colours.max() + 1, update, labels)
 
     labels = jnp.where(initial >= 0, initial, best_state(model.nodes + _noise(key, model, 0)))
-    return lax.fori_loop(jnp.int32(0), sweeps, one_sweep, labels)
+    return loops.fori_loop(jnp.int32(0), sweeps, one_sweep, labels)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from latentsp.algorithms.base import Algorithm, Problem, Solution
+from latentsp.core import loops
 from latentsp.core.arrays import add_at, take
 from latentsp.core.axes import HostOrDevice, Incoming, PerFactor, PerNode, PerState, Scalar
 from latentsp.core.pytree import not_differentiable, select
@@ -130,7 +131,9 @@ def sharpen(
 
     nothing = jax.tree.map(jnp.zeros_like, fixed.scores)
     start = _Round(jnp.int32(0), nothing, lax.stop_gradient(problem.start), jnp.array(False))
-    last = lax.while_loop(lambda r: ~r.is_settled & (r.number < MAX_ROUNDS), one_round, start)
+    last = loops.while_loop(
+        lambda r: ~r.is_settled & (r.number < MAX_ROUNDS), one_round, start, like=fixed
+    )
     final = algorithm.prepare(
         Problem(with_bonus(model, last.beliefs), problem.solver, last.messages)
     )

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from latentsp.algorithms.plan import Plan, PortPlan, as_weights, log_of_weights
+from latentsp.core import loops
 from latentsp.core.arrays import IN_BOUNDS, at_step, per_row
 from latentsp.core.axes import OfMembers, OfSlots, PerLane, Scalar, Stored
 from latentsp.core.lanes import lane_max, lane_sum
@@ -111,8 +112,8 @@ def mu(plan: PortPlan, step: Scalar, lam: Stored, how: Pass, ordinary: PerLane) 
     if how.arithmetic is None:
         return with_logs()
     if plan.weights is None:
-        return lax.cond(how.arithmetic == Arithmetic.MAXIMA.value, with_maxima, with_logs)
-    return lax.switch(how.arithmetic, [with_logs, with_maxima, with_probabilities])
+        return loops.cond(how.arithmetic == Arithmetic.MAXIMA.value, with_maxima, with_logs)
+    return loops.switch(how.arithmetic, [with_logs, with_maxima, with_probabilities])
 
 
 def _scores_plus(plan: Plan, step: Scalar, values: OfSlots) -> OfMembers:
@@ -212,10 +213,10 @@ def take_step(
     if lam.shape[-1] > 1:
         new = damped_or_kept()
     else:  # with one lane, XLA vectorises the update only if it is kept apart from the write
-        new = lax.cond((only_reads > 0) | (share > 0).any(), damped_or_kept, updated)
+        new = loops.cond((only_reads > 0) | (share > 0).any(), damped_or_kept, updated)
     lam = _replaced(lam, new, step * width)
     # A loop of one turn or none leaves the reading in place, where `cond` would copy it.
-    return lam, lax.fori_loop(np.int32(0), only_reads, read, reading)
+    return lam, loops.fori_loop(np.int32(0), only_reads, read, reading)
 
 
 def blank_reading(plan: Plan, lam: Stored) -> Reading:
@@ -229,7 +230,7 @@ def one_pass(
     def one_step(carry: tuple[Scalar, tuple], _: None) -> tuple[tuple, None]:
         return (carry[0] + 1, take_step(plan, how, only_reads, *carry)), None
 
-    return lax.scan(one_step, (jnp.int32(0), carry), length=plan.num_steps)[0][1]
+    return loops.scan(one_step, (jnp.int32(0), carry), length=plan.num_steps)[0][1]
 
 
 def sweep_and_read(plan: Plan, how: Pass, sweeps: Scalar, lam: Stored) -> tuple[Stored, Reading]:
@@ -238,13 +239,13 @@ def sweep_and_read(plan: Plan, how: Pass, sweeps: Scalar, lam: Stored) -> tuple[
     def stage(carry: tuple[Scalar, Stored, Reading]) -> tuple[Scalar, Stored, Reading]:
         only_reads = carry[0]  # 0 and then 1
         passes = jnp.where(only_reads > 0, 1, sweeps)
-        lam, reading = lax.fori_loop(
+        lam, reading = loops.fori_loop(
             np.int32(0), passes, lambda _, x: one_pass(plan, how, only_reads, x), carry[1:]
         )
         return only_reads + 1, normalised(lam, plan.ordinary), reading
 
     start = jnp.int32(0), lam, blank_reading(plan, lam)
-    return lax.while_loop(lambda carry: carry[0] < 2, stage, start)[1:]
+    return loops.while_loop(lambda carry: carry[0] < 2, stage, start)[1:]
 
 
 def plain_pass(plan: Plan, lam: Stored, only_reads: bool) -> tuple[Stored, Reading]:

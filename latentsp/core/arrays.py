@@ -21,6 +21,11 @@ def is_concrete(*trees: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_outermost(*trees: object) -> bool:
+    """Whether these are concrete, and nothing is being staged for compilation either."""
+    return is_concrete(trees, jax.device_put(np.int32(0)))
+
+
 def namespace(*trees: object) -> Any:
     """`jax.numpy` if any leaf is a JAX array or a tracer, and otherwise `numpy`."""
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np

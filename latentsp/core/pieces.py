@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from latentsp.core import loops
+
 MAX_PIECE_ENTRIES = 2**20  # of the largest array; the function's temporaries are a few times that
 
 
@@ -36,4 +38,4 @@ def in_pieces(function: Callable, *trees: Any) -> Any:
     # Any filling will do. One that depends on the last input is not allocated long before its use.
     filling = lax.stop_gradient(leaves[-1].ravel()[0])
     empty = jax.tree.map(lambda x: jnp.full((rows, *x.shape[1:]), filling, x.dtype), shapes)
-    return lax.scan(add_piece, empty, jnp.asarray(starts))[0]
+    return loops.scan(add_piece, empty, jnp.asarray(starts))[0]

@@ -5,8 +5,10 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 T = TypeVar("T")
+CLASSES: list[type] = []  # that `pytree` has registered
 
 
 def static(**options: Any) -> Any:
@@ -17,7 +19,14 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and register it as a pytree."""
+    CLASSES.append(cls)
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def signature(tree: Any) -> tuple:
+    """The structure and shapes, which trees must share in order to share a program."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(np.shape(leaf) for leaf in leaves)
 
 
 def select(condition: Any, new: T, old: T) -> T:

@@ -26,6 +26,7 @@ class Batch:
     ids: HostOrDevice  # each example's place in the data set
     graph_ids: HostOrDevice  # and its graph's place in the bucket
     shapes: tuple[tuple[str, Axes], ...] = static()  # of the potentials that the model returns
+    is_padded: bool = static(default=False)  # by the caller, so the potentials may be smaller
 
     def __len__(self) -> int:
         return len(self.ids)

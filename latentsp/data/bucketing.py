@@ -11,6 +11,7 @@ import numpy as np
 from latentsp.core.arrays import is_concrete, resize
 from latentsp.core.axes import HostOrDevice
 from latentsp.core.ladder import power_of_two
+from latentsp.core.pytree import signature
 from latentsp.data.batches import Batch, Bucket
 from latentsp.graphs.cliques import entries_of
 from latentsp.graphs.graph import Graph
@@ -27,11 +28,6 @@ class Example(NamedTuple):
     graph: Graph
     inputs: Any
     labels: Any
-
-
-def signature(tree: Any) -> tuple:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(np.shape(leaf) for leaf in leaves)
 
 
 def into_buckets(
@@ -110,7 +106,10 @@ def _bucket(groups: list[list[Example]], weights: HostOrDevice, pad_inputs: bool
         if group[0].labels is not None:
             labels = _stack([pad_labels(example.labels, shapes) for example in group])
         graph_ids = np.array([place[id(example.graph)] for example in group], np.int32)
-        batches.append(Batch(inputs, labels, weights[ids], ids, graph_ids, tuple(shapes.items())))
+        is_padded = any(example.graph.is_one_of_many for example in group)
+        batches.append(
+            Batch(inputs, labels, weights[ids], ids, graph_ids, tuple(shapes.items()), is_padded)
+        )
     # Rounding the number of graphs up lets similar data sets share a compilation.
     spare = min(len(everyone), power_of_two(len(padded))) - len(padded)
     graphs, is_stacked = padded[0], len(padded) > 1

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from latentsp.core.pytree import signature
 from latentsp.data.batches import Dataset, map_batches, with_batches
-from latentsp.data.bucketing import signature
 from latentsp.data.dataset import check_lengths, check_weights, dataset, example_input
 from latentsp.graphs.graph import Graph
 

@@ -10,11 +10,12 @@ from scipy import sparse
 
 from latentsp.core.arrays import is_concrete
 from latentsp.core.axes import HostOrDevice
+from latentsp.core.pytree import signature
 from latentsp.data.batches import Batch, Bucket, Dataset
-from latentsp.data.bucketing import Example, into_buckets, signature
+from latentsp.data.bucketing import Example, into_buckets
 from latentsp.data.sparse import row_width, sparse_rows
 from latentsp.graphs.graph import Graph
-from latentsp.model.evidence import as_mask, check_evidence
+from latentsp.model.evidence import as_mask, at_padded_size, check_evidence
 
 
 def dataset(
@@ -129,7 +130,9 @@ def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[Example]:
         given = None
         if labels is not None:
             given = np.full(graph.num_variables, -1) if labels[index] is None else labels[index]
-            given = check_evidence(graph, given, f"labels of example {index}")
+            given = check_evidence(
+                graph, at_padded_size(graph, given), f"labels of example {index}"
+            )
         examples.append(Example(index, graph, own, given))
     if any(e.labels is not None and e.labels.ndim == 2 for e in examples):
         examples = [e._replace(labels=as_mask(e.labels, e.graph.max_states)) for e in examples]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -27,10 +26,14 @@ class Part(NamedTuple):
     evidence: list[np.ndarray] | None
 
 
+@functools.lru_cache(maxsize=64)
+def _longest(length: int, states: int) -> list[Graph]:
+    return pad_graphs([chain(length, states), chain(length - 1, states)])
+
+
 @functools.lru_cache(maxsize=4096)
 def _padded_chain(length: int, padded_length: int, states: int) -> Graph:
-    padded, _ = pad_graphs([chain(length, states), chain(padded_length, states)])
-    return replace(padded, is_one_of_many=True)  # even if it needed no padding
+    return pad_graphs([chain(length, states)], like=_longest(padded_length, states))[0]
 
 
 def on_rungs(graphs: list[Graph], inputs: list[dict], evidence: list | None) -> Iterator[Part]:

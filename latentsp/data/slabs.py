@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from latentsp.data.batches import Bucket
@@ -18,7 +19,7 @@ def count(bucket: Bucket, params: Any) -> int:
     """How many slabs to take; 1 for the whole bucket."""
     if len(bucket.batches) > 1 or jax.default_backend() != "cpu":
         return 1
-    size, weights = len(bucket.batches[0]), sum(leaf.size for leaf in jax.tree.leaves(params))
+    size, weights = len(bucket.batches[0]), optax.tree.size(params)
     scores = size * math.prod(bucket.graphs.shapes[UNARY])
     return max(1, min(size, scores // max(SCORES, weights)))
 

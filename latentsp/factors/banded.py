@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from latentsp.core import loops
 from latentsp.core.arrays import at_step, namespace
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, OfSlots, Scalar
 from latentsp.core.lanes import any_in_batch
@@ -31,7 +32,7 @@ def _far_by_scans(ring: Semiring, cutoff: int, x: Array) -> Array:
 
     start, by_state = jnp.full_like(x[:, :1], ring.zero), jnp.moveaxis(x, 1, 0)
     below, above = (
-        jnp.moveaxis(lax.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
+        jnp.moveaxis(loops.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
         for reverse in (False, True)
     )
     return ring.plus(shifted(ring, below, cutoff), shifted(ring, above, -cutoff))
@@ -58,7 +59,7 @@ def _across(ring: Semiring, entries: Array, x: Array) -> Array:
     elif isinstance(ring, LogDomain | MaxPlus):
         repels = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]).any())
         ways = (functools.partial(way, ring, cutoff) for way in (_far_by_scans, _far_quickly))
-        far = lax.cond(repels, *map(jax.checkpoint, ways), x)
+        far = loops.cond(repels, *map(jax.checkpoint, ways), x)
     else:
         far = _far_quickly(ring, cutoff, x)
     reach = min(cutoff, states)

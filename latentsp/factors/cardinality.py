@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from latentsp.core import loops
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming
 from latentsp.core.pytree import pytree
 from latentsp.core.semirings import Semiring, shifted
@@ -34,8 +35,8 @@ def _totals_by_count(ring: Semiring, entries: Entries, incoming: Incoming) -> tu
         raised = ring.times(_next_count(after), scores[1])
         return ring.plus(ring.times(after, scores[0]), raised), after
 
-    before = lax.scan(forward, first, (off, on))[1]
-    after = lax.scan(backward, last, (off, on), reverse=True)[1]
+    before = loops.scan(forward, first, (off, on))[1]
+    after = loops.scan(backward, last, (off, on), reverse=True)[1]
     return before.swapaxes(0, 1), after.swapaxes(0, 1)
 
 

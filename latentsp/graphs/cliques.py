@@ -6,12 +6,14 @@ that axis's *face*: a table over the other axes, and so far smaller than the cli
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from latentsp.core.axes import Axes
+from latentsp.graphs.ordering import TooLargeError
 from latentsp.graphs.skeleton import Cliques, Inputs, Skeleton
 
 
@@ -79,11 +81,22 @@ def _inputs(
     return Inputs(np.array(steps, np.int32), np.array(faces, np.int32), table)
 
 
-def plan_cliques(skeletons: Sequence[Skeleton], num_states: Sequence[np.ndarray]) -> list[Cliques]:
-    """Plan skeletons of one shape, so that their plans have one shape too."""
+def _fits(tree: _Tree, counts: list[int], shape: Axes) -> bool:
+    """Each clique lies within the shape, and leaves an axis out of each of its factors."""
+    own = [[counts[v] for v in clique] for clique in tree.cliques]
+    width = len(shape) - (tree.is_tight or shape[-1] == 1)
+    return all(len(sizes) <= width and all(map(operator.le, sizes, shape)) for sizes in own)
+
+
+def plan_cliques(
+    skeletons: Sequence[Skeleton], num_states: Sequence[np.ndarray], shape: Axes | None = None
+) -> list[Cliques]:
+    """Plan skeletons of one shape, so that their plans have one shape too: by default the least."""
     counts = [np.maximum(own, 1).tolist() for own in num_states]
     trees = [_eliminate(*pair) for pair in zip(skeletons, counts, strict=True)]
-    shape, planned = _shape(trees, counts), []
+    if shape and not all(_fits(*pair, shape) for pair in zip(trees, counts, strict=True)):
+        raise TooLargeError(f"its cliques have shape {_shape(trees, counts)}, and must fit {shape}")
+    shape, planned = shape or _shape(trees, counts), []
     for skeleton, tree in zip(skeletons, trees, strict=True):
         parts = zip(tree.homes, _scopes(skeleton), skeleton.families, strict=True)
         cliques = Cliques(

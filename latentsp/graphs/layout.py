@@ -16,7 +16,8 @@ from latentsp.graphs.colouring import balanced
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import join, rank_within
-from latentsp.graphs.schedule import Seats, Sizes, deal, lay_out
+from latentsp.graphs.ordering import TooLargeError
+from latentsp.graphs.schedule import Seats, Sizes, deal, deal_within, lay_out
 from latentsp.graphs.skeleton import Skeleton, Walk
 
 # On the ladder, graphs with up to so many colours get so many steps.
@@ -103,6 +104,29 @@ def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
         orders = [{"schedule": lay_out(s, d[0], sizes)} for s, d in zip(bare, dealt, strict=True)]
     parts = zip(graphs, bare, orders, strict=True)
     return [replace(graph, skeleton=replace(s, **order)) for graph, s, order in parts]
+
+
+def with_skeleton_like(graph: Graph, like: Graph) -> Graph:
+    """Complete a graph that has the shapes of `like`, so that its skeleton has them too."""
+    graph = replace(graph, families=like.families, is_one_of_many=like.is_one_of_many)
+    bare, model = _bare(graph), like.skeleton
+    if model.walk is not None:
+        walk = _walk(bare, graph.depth, [rows.shape[1] for rows in model.walk.rows])
+        needed, steps = (max(map(len, w.rows), default=0) for w in (walk, model.walk))
+        if needed > steps or walk.num_colours > model.walk.num_colours:
+            raise TooLargeError("its trees are deeper or more crowded than those of `like`")
+        bare = replace(
+            bare, walk=replace(_lengthened(walk, steps), num_colours=model.walk.num_colours)
+        )
+    elif model.cliques is not None:
+        (cliques,) = plan_cliques([bare], [graph.num_states], model.cliques.shape)
+        bare = replace(bare, cliques=cliques)
+    else:
+        assert (schedule := model.schedule) is not None
+        steps, members = schedule.members.shape
+        sizes = Sizes(steps, members - 1, tuple(port.rows.shape[1] for port in schedule.ports))
+        bare = replace(bare, schedule=lay_out(bare, deal_within(bare, sizes), sizes))
+    return replace(graph, skeleton=bare)
 
 
 def laid_out_again(graph: Graph) -> Graph:

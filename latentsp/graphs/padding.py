@@ -1,6 +1,6 @@
 """Pad graphs to one shape, so that they share a compilation and can be stacked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import jax
@@ -8,26 +8,84 @@ import numpy as np
 
 from latentsp.core.arrays import resize
 from latentsp.core.axes import Axes
+from latentsp.core.pytree import signature
 from latentsp.graphs.graph import UNARY, Graph, Group, Merge
-from latentsp.graphs.layout import with_skeletons
+from latentsp.graphs.layout import with_skeleton_like, with_skeletons
+from latentsp.graphs.ordering import TooLargeError
 
 
-def pad_graphs(graphs: Iterable[Graph]) -> list[Graph]:
+def pad_graphs(
+    graphs: Iterable[Graph], *, like: Graph | Sequence[Graph] | None = None
+) -> list[Graph]:
     """Pad graphs to one shape. They then share a compilation, and can be stacked for `vmap`.
 
     Variables and factors keep their indices. Give potentials in the padded `graph.shapes`; what
     the padding holds is ignored. A group that a graph lacks is empty in it.
+
+    Args:
+        graphs: all factor graphs, or all region graphs.
+        like: an earlier result, or one graph of it. The new graphs get exactly its shape, and so
+            reuse its programs.
+
+    Returns:
+        A list of the padded graphs, in order.
+
+    Raises:
+        ValueError: if the graphs cannot be padded together, or one does not fit `like`.
+
+    >>> from latentsp import chain
+    >>> training = pad_graphs([chain(3, 2), chain(5, 2)])
+    >>> pad_graphs([chain(4, 2)], like=training)[0].shapes
+    {'unary': (5, 2), 'edges': (4, 2, 2)}
     """
     graphs = list(graphs)
-    for index, graph in enumerate(graphs):
+    templates = [] if like is None else [like] if isinstance(like, Graph) else list(like)[:1]
+    for index, graph in enumerate(graphs + templates):
         if not isinstance(graph, Graph):
-            raise TypeError(f"graph {index} is a {type(graph).__name__}, not a Graph")
+            name = f"graph {index}" if index < len(graphs) else "like"
+            raise TypeError(f"{name} is a {type(graph).__name__}, not a Graph")
     distinct = {id(graph): graph for graph in graphs}
-    if len(distinct) <= 1:
+    if len(distinct) <= (like is None):
         return graphs
     originals = [jax.tree.map(np.asarray, graph) for graph in distinct.values()]
-    padded = dict(zip(distinct, with_skeletons(_pad(originals)), strict=True))
-    return [padded[id(graph)] for graph in graphs]
+    if like is None:
+        padded = with_skeletons(_pad(originals))
+    else:
+        template, keys = jax.tree.map(np.asarray, *templates), list(map(id, graphs))
+        pairs = zip(distinct, originals, strict=True)
+        padded = [_pad_like(graph, template, f"graph {keys.index(key)}") for key, graph in pairs]
+    by_id = dict(zip(distinct, padded, strict=True))
+    return [by_id[id(graph)] for graph in graphs]
+
+
+_KINDS = {
+    "is_forest": "has a loop, and `like` has none",
+    "is_chain": "is not a chain, and `like` is",
+    "is_ragged": "has variables with fewer states than others, and `like` has none",
+    "is_junction_tree": "is a junction tree, and `like` is not",
+    "factors": "has factors in a group in which `like` has none",
+    "layers": "has inner regions in a group in which `like` has none",
+}
+
+
+def _pad_like(graph: Graph, like: Graph, name: str) -> Graph:
+    for key, shape in graph.shapes.items():
+        room = like.shapes.get(key)
+        if room is None or len(room) != len(shape) or np.greater(shape, room).any():
+            raise ValueError(
+                f"{name} is too large: its {key!r} has shape {shape}, and `like` has {room}"
+            )
+    padded = _pad([graph, like])[0]
+    for field, cause in _KINDS.items():
+        if getattr(padded, field) != getattr(like, field):
+            raise ValueError(f"{name} {cause}")
+    try:
+        padded = with_skeleton_like(padded, like)
+    except TooLargeError as error:
+        raise ValueError(f"{name} is too large: {error}") from None
+    if signature(padded) != signature(like):
+        raise ValueError(f"{name} is too large: it merges or nests more factors than `like` does")
+    return padded
 
 
 def _pad(graphs: list[Graph]) -> list[Graph]:

@@ -7,6 +7,7 @@ import numpy as np
 from latentsp.core.arrays import namespace, set_at, take
 from latentsp.core.axes import Axes, HostOrDevice
 from latentsp.graphs.indices import rank_within
+from latentsp.graphs.ordering import TooLargeError, neighbours_of
 from latentsp.graphs.skeleton import Port, Schedule, Skeleton
 
 STEP_COST = 1_500  # starting a step takes as long as this many entries of its messages
@@ -32,6 +33,14 @@ def _targets(skeleton: Skeleton) -> list[HostOrDevice]:
     return [f.children[:, np.array(port)] for f in skeleton.families for port in f.form.ports]
 
 
+def _seated(skeleton: Skeleton, steps: np.ndarray) -> Seats:
+    columns = []
+    for nodes in _targets(skeleton):
+        columns.append(np.full(nodes.shape, -1, np.int32))
+        columns[-1][nodes >= 0] = rank_within(steps[nodes[nodes >= 0]])
+    return Seats(steps, rank_within(steps), columns)
+
+
 def deal(skeleton: Skeleton, states: int, num_steps: int | None = None) -> tuple[Seats, Sizes]:
     """Cut each colour into steps of about equal work: `num_steps` in all, or the quickest number.
 
@@ -55,13 +64,40 @@ def deal(skeleton: Skeleton, states: int, num_steps: int | None = None) -> tuple
     shares = (middles - (np.cumsum(per_colour) - per_colour)[colours]) / per_colour[colours]
     steps = ((np.cumsum(pieces) - pieces)[colours] + shares * pieces[colours]).astype(np.int32)
 
-    columns = []
-    for nodes in _targets(skeleton):
-        columns.append(np.full(nodes.shape, -1, np.int32))
-        columns[-1][nodes >= 0] = rank_within(steps[nodes[nodes >= 0]])
-    members = rank_within(steps)
-    used = (int(x.max(initial=0)) + 1 for x in (steps, members, *columns))
-    return Seats(steps, members, columns), Sizes(next(used), next(used), tuple(used))
+    seats = _seated(skeleton, steps)
+    used = (int(x.max(initial=0)) + 1 for x in (steps, seats.nodes, *seats.slots))
+    return seats, Sizes(next(used), next(used), tuple(used))
+
+
+def deal_within(skeleton: Skeleton, sizes: Sizes) -> Seats:
+    """Fit a table of given sizes: each node takes the first step with room and no neighbour."""
+    targets, count = _targets(skeleton), skeleton.num_nodes
+    loads = np.stack(
+        [np.ones(count, int), *(np.bincount(x[x >= 0], minlength=count) for x in targets)], 1
+    )
+    capacity = np.array([sizes.members, *sizes.widths])
+    narrow = [f.children[f.is_real].tolist() for f in skeleton.families if not f.form.is_wide]
+    around = neighbours_of(range(-1, count), (tuple(row) for rows in narrow for row in rows))
+    # A colour's nodes share no factor, so starting from the colours nearly always succeeds.
+    for order in np.lexsort((-skeleton.degrees, skeleton.colours)), np.argsort(-skeleton.degrees):
+        order = order[np.argsort(skeleton.degrees[order] == 0, kind="stable")]
+        steps, room = (
+            np.full(count + 1, sizes.steps, np.int32),
+            np.tile(capacity, (sizes.steps + 1, 1)),
+        )
+        for node in order.tolist():
+            is_free = (room >= loads[node]).all(1)
+            is_free[steps[[*around[node], -1]]] = False
+            if not is_free.any():
+                break
+            steps[node] = step = is_free.argmax()
+            room[step] -= loads[node]
+        else:
+            return _seated(skeleton, steps[:-1])
+    raise TooLargeError(
+        f"its factors do not fit the {sizes.steps} steps of a sweep of `like`; pad it together "
+        "with those graphs, or give them a denser companion"
+    )
 
 
 def lay_out(skeleton: Skeleton, seats: Seats, sizes: Sizes) -> Schedule:

@@ -7,6 +7,7 @@ from jax import lax
 
 from latentsp.core.arrays import as_array, is_concrete, namespace, to_host
 from latentsp.core.axes import HostOrDevice
+from latentsp.core.meshes import in_any_mesh
 from latentsp.graphs.builders import chain
 from latentsp.graphs.graph import UNARY, Graph, Group, Merge
 from latentsp.graphs.skeleton import Family, Skeleton, Walk
@@ -34,6 +35,7 @@ def _group(scopes: HostOrDevice, real: HostOrDevice, states: int) -> Group:
     )
 
 
+@in_any_mesh
 def sequence(mask: Any, num_states: int) -> Graph:
     """A chain over the True positions of a (T,) mask, which may be traced.
 

@@ -44,8 +44,10 @@ class _NeedsTemplate(ValueError):
     """The file is sound, but `like` is missing or does not fit."""
 
 
-def _one_level(tree: Any) -> tuple[list, Any]:
-    return jax.tree.flatten(tree, is_leaf=lambda node: node is not tree)
+def _one_level(tree: Any) -> tuple[dict[str, Any], Any]:
+    """A node's children by name, and its structure."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return {jax.tree_util.keystr(path): child for path, child in pairs}, structure
 
 
 def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
@@ -101,12 +103,13 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
         }
     children, _ = _one_level(value)
     if isinstance(value, Graph):
-        children = [getattr(value, field) for field in _GRAPH_FIELDS]
-    if any(item is value for item in children):
+        children = {f".{field}": getattr(value, field) for field in _GRAPH_FIELDS}
+    if any(item is value for item in children.values()):
         raise TypeError(
             f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them"
         )
-    return {"node": name, "children": [child(item, i) for i, item in enumerate(children)]}
+    items = [_encode(item, arrays, place + key) for key, item in children.items()]
+    return {"node": name, "children": items, "names": list(children)}
 
 
 def save(path: PathLike, value: Any) -> None:
@@ -193,7 +196,11 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
             raise _NeedsTemplate(
                 f"it holds a {node['node']}, so pass `like=` a value of the same structure"
             )
-        return jax.tree.unflatten(structure, map(child, node["children"], parts))
+        # The first release wrote no names, so its children are taken in order.
+        saved = dict(zip(node.get("names", parts), node["children"], strict=True))
+        if saved.keys() != parts.keys():
+            raise _NeedsTemplate(f"it holds the names {list(saved)}, and `like` has {list(parts)}")
+        return jax.tree.unflatten(structure, (child(saved[key], x) for key, x in parts.items()))
     ((kind, items),) = node.items()
     fits = isinstance(like, list | tuple) and len(like) == len(items)
     return _SEQUENCES[kind](map(child, items, like if fits else [None] * len(items)))
@@ -204,7 +211,7 @@ def load(path: PathLike, *, like: Any = None) -> Any:
 
     Args:
         like: needed only if the value holds pytree classes of your own, such as named tuples or
-            Equinox modules: a value of the same structure. For a `Fit`, its parameters will do.
+            Equinox modules: a value with the same names. For a `Fit`, its parameters will do.
     """
     with open(path, "rb") as file:
         if file.read(64)[30:43] != b"manifest.json":

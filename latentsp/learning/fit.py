@@ -54,4 +54,4 @@ def make_fit(
     so_far = np.arange(len(values), dtype=np.int32) <= step - first
     objective = poison(status, namespace(step, values).where(so_far, values, last))
     results = step - first, status, objective, np.array(validation, objective.dtype)
-    return Fit(progress.search.params, state, *jax.device_put(results))
+    return Fit(progress.search.variables, state, *jax.device_put(results))

@@ -6,7 +6,6 @@ weight, by how far it has moved against how much its gradient has changed.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -54,7 +53,7 @@ def _unflat(vector: Array, like: Any) -> Any:
 
 
 def init(params: Any) -> LbfgsState:
-    size = sum(map(np.size, jax.tree.leaves(params)))
+    size = optax.tree.size(params)
     history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
     rows, zeros = full((history, size), 0), full(size, 0)
     pairs = Pairs(full((), 1, np.int32), rows, rows, full(history, 0))

@@ -73,7 +73,7 @@ def _ask(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, 
 
     def evaluate(params: Any) -> Evaluation:
         with jax.disable_jit(False):
-            request = Request(params, stepper.guard.temperature)
+            request = Request(params, stepper.guard.temperature, None, progress.search.statistics)
             return source.evaluate(request, progress.messages, progress.step)[0]
 
     @jax.custom_jvp
@@ -82,7 +82,7 @@ def _ask(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, 
 
     @objective.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-        value, gradient, _ = evaluate(primals[0])
+        value, gradient, *_ = evaluate(primals[0])
         return value, dot(gradient, tangents[0])
 
     return stepper.ask(progress.search, objective)

@@ -8,6 +8,7 @@ from latentsp.algorithms.settings import check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import in_any_mesh
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import poison, report
@@ -37,6 +38,7 @@ class LossInfo:
     __repr__ = brief_repr
 
 
+@in_any_mesh
 def loss(
     graph: Graph,
     potentials: Potentials,
@@ -75,6 +77,7 @@ def loss(
     return _checked(graph, potentials, labels, criterion, None, "loss").value
 
 
+@in_any_mesh
 def loss_with_messages(
     graph: Graph,
     potentials: Potentials,
@@ -99,6 +102,7 @@ def loss_with_messages(
     return result.value, LossInfo(result.messages, result.status)
 
 
+@in_any_mesh
 def marginal_loss(
     graph: Graph,
     potentials: Potentials,

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -113,7 +114,7 @@ def plan(params: Any) -> tuple[int, tuple[int, int]]:
 
     Saved states have arrays of that shape, so changing it needs a migration.
     """
-    (rows, columns), weights = _rows(params).shape, sum(map(np.size, jax.tree.leaves(params)))
+    (rows, columns), weights = _rows(params).shape, optax.tree.size(params)
     wanted = -(-SAMPLES_PER_ROW * min(rows, MAX_ROWS) // columns)
     probes = max(min(wanted, MOST_PROBES, MAX_SAMPLE_ENTRIES // max(weights, 1)), FEWEST_PROBES)
     return probes, (min(rows, MAX_ROWS, probes * columns // 4), columns)
@@ -122,7 +123,7 @@ def plan(params: Any) -> tuple[int, tuple[int, int]]:
 def plain_metric(params: Any) -> Metric:
     """The weights' own units, in arrays of the shapes that `measure` gives."""
     rows = plan(params)[1][0]
-    scales, one = full(sum(map(np.size, jax.tree.leaves(params))), 1), full((), 1)
+    scales, one = full(optax.tree.size(params), 1), full((), 1)
     block, identity = as_array(_rows(params)[:rows]), as_array(np.eye(rows), float)
     return Metric(scales, block, identity, identity, one, one, one, full((), True, bool))
 

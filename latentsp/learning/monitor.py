@@ -102,7 +102,7 @@ def supervise(
             is_check = done % check_every == 0 or done == max_steps or progress.is_finished
             if is_check and int(progress.status) < Status.INFEASIBLE:
                 params, is_warm = (
-                    progress.search.params,
+                    progress.search.variables,
                     stepper.guard.is_warm(progress.search.watch),
                 )
                 is_stale = stopping and stopping.should_stop(params, is_warm)

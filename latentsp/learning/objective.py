@@ -17,6 +17,7 @@ from latentsp.core.status import Status, flag, worst
 from latentsp.data import minibatch, sharding, slabs
 from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
 from latentsp.data.mapping import ModelFunction, map_bucket
+from latentsp.data.statistics import Statistics
 from latentsp.graphs.graph import Graph
 from latentsp.learning.criteria import NO_MESSAGES, Criterion, Effort, Example, Term
 from latentsp.model.evidence import pad_labels
@@ -29,16 +30,18 @@ class Request(NamedTuple):
     params: Any
     temperature: Array
     effort: Effort | None = None
+    statistics: Statistics | None = None  # by default, those that the run began with
 
 
 class Evaluation(NamedTuple):
     value: Array  # without the regulariser
     gradient: Any
+    changes: tuple[Array, ...]  # weighted sums: of each running statistic's change, then of 1
     status: Array
 
     def plus(self, other: "Evaluation") -> "Evaluation":
-        value, gradient = optax.tree.add(self[:2], other[:2])
-        return Evaluation(value, gradient, worst(self.status, other.status))
+        sums = optax.tree.add(self[:-1], other[:-1])
+        return Evaluation._make((*sums, worst(self.status, other.status)))
 
 
 class Visit(NamedTuple):
@@ -53,6 +56,7 @@ class Objective:
     """Program 1 without its regulariser."""
 
     criteria: tuple[Criterion, ...]  # one for each bucket
+    statistics: Statistics
     model: ModelFunction = static()
     sizes: tuple[int, ...] = static()  # of the batches, before sharding
     batch_size: int | None = static()
@@ -111,7 +115,7 @@ class Objective:
         """The value and gradient on this step's examples, and the visits to them."""
 
         def local(data: Dataset, store: Store, common: tuple) -> tuple[Store, Evaluation]:
-            criteria, (params, temperature, effort), key, step = common
+            criteria, (params, temperature, effort, statistics), key, step = common
             criteria = tuple(criterion.at_temperature(temperature) for criterion in criteria)
             if effort is not None:
                 criteria = tuple(criterion.with_effort(effort) for criterion in criteria)
@@ -121,15 +125,16 @@ class Objective:
             if key is not None:
                 key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
             parts = zip(data.buckets, criteria, store, strict=True)
-            results = (self._of_bucket(params, key, *part) for part in parts)
+            results = (self._of_bucket(params, statistics, key, *part) for part in parts)
             sums, messages = zip(*results, strict=True)
-            value, gradient, status = functools.reduce(Evaluation.plus, sums)
+            total = functools.reduce(Evaluation.plus, sums)
             if self.mesh is not None:
-                value, gradient = lax.psum((value, gradient), sharding.AXIS)
-                status = lax.pmax(status, sharding.AXIS)
+                status = lax.pmax(total.status, sharding.AXIS)
+                total = Evaluation._make((*lax.psum(total[:-1], sharding.AXIS), status))
             visits = map_batches(lambda _, __, *visit: Visit(*visit), data, rows, messages)
-            return visits, Evaluation(value, gradient, status)
+            return visits, total
 
+        request = request._replace(statistics=request.statistics or self.statistics)
         common = self.criteria, request, key, step
         visits, evaluation = sharding.spread(local, self.mesh, data)(data, store, common)
         return evaluation, visits
@@ -164,25 +169,35 @@ class Objective:
         return with_batches(data, map_batches(take, data, rows)), store, rows
 
     def _of_bucket(
-        self, params: Any, key: Array | None, bucket: Bucket, criterion: Criterion, stored: tuple
+        self,
+        params: Any,
+        statistics: Statistics,
+        key: Array | None,
+        bucket: Bucket,
+        criterion: Criterion,
+        stored: tuple,
     ) -> tuple[Evaluation, tuple]:
         """The sum over one bucket, and each of its batches' new messages."""
 
         def total(params: Any, bucket: Bucket) -> tuple[Array, tuple]:
-            terms = _bucket_terms(bucket, self.model, params, key, criterion, stored)
+            results = _bucket_terms(bucket, self.model, params, statistics, key, criterion, stored)
+            terms, changes = zip(*results, strict=True)
+            changes = functools.reduce(
+                optax.tree.add, map(_weighted_changes, bucket.batches, changes)
+            )
             values, statuses = zip(*map(_weighted, bucket.batches, terms), strict=True)
             kept = (
                 jax.tree.map(lambda x: x.astype(float), t.messages) if self.keep_messages else None
                 for t in terms
             )
-            return optax.tree.sum(values), (worst(*statuses), tuple(kept))
+            return optax.tree.sum(values), (changes, worst(*statuses), tuple(kept))
 
         def evaluate(bucket: Bucket) -> tuple[Evaluation, tuple]:
             with_gradient = jax.value_and_grad(total, has_aux=True)
-            (value, (status, kept)), gradient = with_gradient(params, bucket)
-            return Evaluation(value, gradient, status), kept
+            (value, (changes, status, kept)), gradient = with_gradient(params, bucket)
+            return Evaluation(value, gradient, changes, status), kept
 
-        count = 1 if jax.tree.leaves(stored) else slabs.count(bucket, params)
+        count = 1 if jax.tree.leaves((stored, statistics)) else slabs.count(bucket, params)
         if count == 1:
             return evaluate(bucket)
 
@@ -190,7 +205,7 @@ class Objective:
             return so_far.plus(evaluate(slabs.slab(bucket, count, index))[0])
 
         nothing = Evaluation(
-            jnp.zeros((), float), optax.tree.zeros_like(params), jnp.int32(Status.OK)
+            jnp.zeros((), float), optax.tree.zeros_like(params), (), jnp.int32(Status.OK)
         )
         return lax.fori_loop(0, count, add, nothing), stored
 
@@ -203,28 +218,36 @@ def _weighted(batch: Batch, terms: Term) -> tuple[Array, Array]:
     return jnp.where(counts, weights * terms.value.astype(float), 0).sum(), status
 
 
+def _weighted_changes(batch: Batch, changes: tuple[Array, ...]) -> tuple[Array, ...]:
+    weights = batch.weights.astype(float)
+    return changes and (*(jnp.tensordot(weights, x, 1) for x in changes), weights.sum())
+
+
 def _bucket_terms(
     bucket: Bucket,
     model: ModelFunction,
     params: Any,
+    statistics: Statistics,
     key: Array | None,
     criterion: Criterion,
     stored: tuple,
-) -> list[Term]:
+) -> list[tuple[Term, tuple]]:
+    """For each batch, its examples' terms and their changes to the running statistics."""
     padded = bucket.graph(0).shapes
 
-    def prepare(example: Batch, messages: Any) -> tuple:
+    def prepare(example: Batch, messages: Any, state: Any) -> tuple:
         assert example.labels is not None
         extras = criterion.extra_potentials(dict(example.shapes), example.labels)
         return (
             tuple(pad_checked(padded, x) for x in extras),
             pad_labels(example.labels, padded),
             messages,
+            statistics.changes(state),
         )
 
-    def finish(graph: Graph, potentials: dict, prepared: tuple) -> Term:
-        extras, labels, messages = prepared
+    def finish(graph: Graph, potentials: dict, prepared: tuple) -> tuple[Term, tuple]:
+        extras, labels, messages, changes = prepared
         example = Example(graph, potentials, labels, extras, messages or NO_MESSAGES)
-        return criterion.term(example, bucket.is_complete)
+        return criterion.term(example, bucket.is_complete), changes
 
-    return map_bucket(bucket, model, params, key, stored, prepare, finish)
+    return map_bucket(bucket, model, statistics.join(params), key, stored, prepare, finish)

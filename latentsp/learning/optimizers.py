@@ -36,10 +36,10 @@ def _makers(optimizer: optax.GradientTransformation) -> list[str]:
 
 
 def name_of(optimizer: optax.GradientTransformation) -> str:
-    """Such as "scale_by_adam". It leaves out rates and their schedules, which may change."""
+    """Such as "scale_by_adam in optax 0.2.9". Rates and schedules are left out: they may change."""
     public = (n for n in _makers(optimizer) if hasattr(optax, n) or hasattr(optax.contrib, n))
     parts = dict.fromkeys(n for n in public if n not in _PLUMBING and not n.endswith("_schedule"))
-    return ", ".join(parts) or "plain steps"
+    return f"{', '.join(parts) or 'plain steps'} in optax {optax.__version__}"
 
 
 def check_optimizer(optimizer: Any) -> None:

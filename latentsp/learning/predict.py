@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,14 +15,15 @@ from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, resize
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import placing_its_arrays
 from latentsp.core.status import report, worst
 from latentsp.data import sharding
 from latentsp.data.batches import Batch, Bucket, Dataset, check_dataset, map_batches
-from latentsp.data.mapping import ModelFunction, map_bucket
+from latentsp.data.mapping import BATCH, ModelFunction, call_model, map_bucket
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.fit import Fit
 from latentsp.model.counting import CountingArgument
-from latentsp.model.evidence import as_mask, check_evidence, check_hidden
+from latentsp.model.evidence import as_mask, at_padded_size, check_evidence, check_hidden
 from latentsp.queries.decode import decoding
 
 
@@ -76,6 +78,22 @@ def _own_size(bucket: Bucket, batch: Batch) -> np.ndarray:
     return np.asarray(bucket.sizes)[np.asarray(batch.graph_ids)]
 
 
+def _answer_sizes(model: ModelFunction, params: Any, bucket: Bucket, batch: Batch) -> np.ndarray:
+    """An answer is padded only if the caller padded both its graph and its inputs."""
+    sizes = _own_size(bucket, batch)
+    if not (batch.is_padded and is_concrete(bucket.graphs.num_states)):
+        return sizes
+
+    def unary(inputs: Any) -> Any:
+        return call_model(model, params, inputs, None)[0].get(UNARY)
+
+    scores = jax.eval_shape(jax.vmap(unary, axis_name=BATCH), batch.inputs)
+    if scores is None or scores.shape[1] == sizes.max():
+        return sizes
+    counts = np.atleast_2d(bucket.graphs.num_states)[np.asarray(batch.graph_ids)]
+    return np.array([len(np.trim_zeros(own, "b")) for own in counts])
+
+
 def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
     """One batch's evidence and hidden masks, in the bucket's shapes."""
     if evidence is None and hidden is None and not is_concrete(batch):
@@ -90,12 +108,15 @@ def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tu
         batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True
     )
     for row, (index, graph_id, own) in enumerate(examples):
-        graph = replace(graphs[graph_id], num_states=graphs[graph_id].num_states[:own])
+        graph = graphs[graph_id]
+        graph = replace(graph, num_states=graph.num_states[:own], is_one_of_many=batch.is_padded)
         if evidence is not None and evidence[index] is not None:
-            given = check_evidence(graph, evidence[index], f"evidence of example {index}")
+            given = check_evidence(
+                graph, at_padded_size(graph, evidence[index]), f"evidence of example {index}"
+            )
             allowed[row, :own] = as_mask(given, states)
         if summed is not None and hidden[index] is not None:
-            summed[row, :own] = check_hidden(graph, hidden[index])
+            summed[row, :own] = check_hidden(graph, at_padded_size(graph, hidden[index], False))
     return allowed, summed
 
 
@@ -105,6 +126,7 @@ def _unlabelled(bucket: Bucket) -> Dataset:
     return Dataset((replace(bucket, batches=batches, is_complete=False),))
 
 
+@placing_its_arrays
 def _predict(
     model: ModelFunction,
     params: Any,
@@ -142,9 +164,8 @@ def _predict(
             if is_concrete(values):
                 values, status = np.asarray(values), np.asarray(status)
             statuses.append(status.max())
-            for index, row, size in zip(
-                np.asarray(batch.ids), values, _own_size(bucket, batch), strict=True
-            ):
+            sizes = _answer_sizes(model, params, bucket, batch)
+            for index, row, size in zip(np.asarray(batch.ids), values, sizes, strict=True):
                 answers[index] = row[:size]
     report(worst(*statuses), "predict")
     return answers
@@ -178,6 +199,6 @@ def _predict_bucket(
             return jnp.where(is_variable, best_state(beliefs), -1), status
 
         (bucket,) = data.buckets
-        return map_bucket(bucket, model, params, None, masks, lambda _, own: own, finish), ()
+        return map_bucket(bucket, model, params, None, masks, lambda _, own, __: own, finish), ()
 
     return sharding.spread(local, mesh, data)(data, masks, (params, settings))[0]

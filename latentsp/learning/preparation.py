@@ -23,6 +23,7 @@ from latentsp.data import sharding
 from latentsp.data.batches import Dataset, check_dataset, map_batches
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import takes_key
+from latentsp.data.statistics import Statistics
 from latentsp.graphs.graph import Graph
 from latentsp.learning import default, optimizers
 from latentsp.learning.criteria import Criterion, Marginal, check_program
@@ -35,7 +36,7 @@ from latentsp.learning.objective import Objective
 from latentsp.learning.penalty import check_penalty
 from latentsp.learning.sources import NONE_KEPT, AcrossProcesses, Chunks, InMemory, Stream
 from latentsp.learning.state import TrainState, warm_store
-from latentsp.learning.stepper import Search, Stepper
+from latentsp.learning.stepper import Stepper
 
 if TYPE_CHECKING:
     from latentsp.learning.trainer import Trainer
@@ -59,14 +60,7 @@ def _check_params(params: Any) -> Any:
     return jax.tree.map_with_path(check, params)
 
 
-def check_labelled(data: Any) -> None:
-    check_dataset(data)
-    if data.buckets[0].batches[0].labels is None:
-        raise ValueError("the data set has no labels to train on")
-
-
-def is_noisy(trainer: Trainer, data: Any) -> bool:
-    """Whether the objective differs from step to step."""
+def _is_noisy(trainer: Trainer, data: Any) -> bool:
     size = _batch_size(trainer, data) if isinstance(data, Dataset) else None
     return isinstance(data, Iterator) or size is not None or takes_key(trainer.model)
 
@@ -100,18 +94,26 @@ def _batch_size(trainer: Trainer, data: Dataset) -> int | None:
     return int(size) if size and size < len(data) else None
 
 
-def _placed(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
-    check_labelled(data)
+def _placed(
+    trainer: Trainer, seed: Array | None, statistics: Statistics, data: Dataset
+) -> InMemory:
+    check_dataset(data)
+    if data.buckets[0].batches[0].labels is None:
+        raise ValueError("the data set has no labels to train on")
     criteria = tuple(_criterion(trainer, bucket.graph(0)) for bucket in data.buckets)
     sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
     mesh, size = sharding.local_mesh(trainer.mesh), _batch_size(trainer, data)
-    objective = Objective(criteria, trainer.model, sizes, size, trainer.keep_messages, mesh)
+    objective = Objective(
+        criteria, statistics, trainer.model, sizes, size, trainer.keep_messages, mesh
+    )
     return InMemory(objective, not_differentiable(sharding.deal_dataset(data, mesh)), seed)
 
 
-def placed_afresh(trainer: Trainer, seed: Array | None, data: Dataset) -> InMemory:
+def placed_afresh(
+    trainer: Trainer, seed: Array | None, statistics: Statistics, data: Dataset
+) -> InMemory:
     """A whole data set whose messages are not kept."""
-    return _placed(replace(trainer, keep_messages=False, batch_size=None), seed, data)
+    return _placed(replace(trainer, keep_messages=False, batch_size=None), seed, statistics, data)
 
 
 @jax.jit
@@ -124,9 +126,11 @@ def _of_this_process(seed: Array) -> Array:
     return jax.random.key_data(jax.random.fold_in(key, jax.process_index()))
 
 
-def _source(trainer: Trainer, params: Any, data: Any, seed: Array) -> Source:
+def _source(
+    trainer: Trainer, params: Any, statistics: Statistics, data: Any, seed: Array
+) -> Source:
     if isinstance(data, Dataset):
-        return _placed(trainer, seed, data)
+        return _placed(trainer, seed, statistics, data)
     if not isinstance(data, Chunked | Iterator):
         raise TypeError(
             "data must come from latentsp.dataset or latentsp.chunked, or be an iterator of data "
@@ -136,7 +140,7 @@ def _source(trainer: Trainer, params: Any, data: Any, seed: Array) -> Source:
         raise ValueError(
             "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
         )
-    place = functools.partial(placed_afresh, trainer, seed)
+    place = functools.partial(placed_afresh, trainer, seed, statistics)
     return Chunks(place, data, params) if isinstance(data, Chunked) else Stream(place, data)
 
 
@@ -149,29 +153,30 @@ def _kept(source: Source, data: Any, state: TrainState | None, mesh: Mesh | None
 
 
 def _begun(
-    trainer: Trainer, params: Any, data: Any, source: Source, state: TrainState | None
-) -> tuple[Stepper, Search]:
+    trainer: Trainer, params: Any, is_noisy: bool, source: Source, state: TrainState | None
+) -> tuple[Stepper, Any, Any]:
+    """The stepper, its optimizer's state, and its guard's record."""
     penalty = check_penalty(params, trainer.regularization, trainer.norm, trainer.l1)
     temperature = check_non_negative(trainer.temperature, "temperature")
     tolerance = check_non_negative(trainer.tolerance, "tolerance")
     penalty, temperature, tolerance = not_differentiable((penalty, temperature, tolerance))
     # The first release used Adam for any `batch_size`, even one that holds every example.
     resumes_adam = trainer.batch_size is not None and state is not None and not default.wrote(state)
-    if trainer.optimizer is None and not is_noisy(trainer, data) and not resumes_adam:
+    if trainer.optimizer is None and not is_noisy and not resumes_adam:
         # One sweep a step is Program 2 as printed, which does not cool.
         may_cool = trainer.sweeps_per_step is None or to_host(as_array(trainer.sweeps_per_step)) > 1
         memory, record = default.start(source, penalty, params, temperature, may_cool, state)
         stepper = Stepper(
             penalty, Descent(temperature, tolerance, memory.metric.temperature), LBFGS
         )
-        return stepper, stepper.begin(params, memory, record)
+        return stepper, memory, record
     optimizer = STOCHASTIC_DEFAULT if trainer.optimizer is None else trainer.optimizer
     optimizers.check_optimizer(optimizer)
-    running = full((), Status.OK if is_noisy(trainer, data) else Status.NOT_CONVERGED, np.int32)
+    running = full((), Status.OK if is_noisy else Status.NOT_CONVERGED, np.int32)
     stepper = Stepper(penalty, EveryStep(temperature, running), optimizer)
     if state is None:
-        return stepper, stepper.begin(params, optimizers.init(optimizer, params), ())
-    return stepper, stepper.begin(params, state.optimizer_state(optimizer, params), ())
+        return stepper, optimizers.init(optimizer, params), ()
+    return stepper, state.optimizer_state(optimizer, params), ()
 
 
 @dataclass(frozen=True)
@@ -184,6 +189,7 @@ class Run:
     data: Any
     seed: Array
     mesh: Mesh | None  # this process's
+    is_noisy: bool  # the objective differs from step to step
 
     def conclude(self, progress: Progress) -> tuple[TrainState, Array]:
         """The state to resume from, and the status."""
@@ -211,18 +217,23 @@ def prepare(
 ) -> Run:
     if not isinstance(state, TrainState | None):
         raise TypeError(f"state must be an earlier fit's state; got {type(state).__name__}")
-    params, mesh = not_differentiable(_check_params(params)), sharding.local_mesh(trainer.mesh)
+    params, statistics = Statistics.split(params)
+    params, statistics = not_differentiable((_check_params(params), statistics))
+    mesh, is_noisy = sharding.local_mesh(trainer.mesh), _is_noisy(trainer, data)
     step, seed = to_host(as_array(state.step if state else 0, np.int32)), full(2, 0, np.uint32)
     if state is not None:
         seed = state.key
-    elif key is not None or is_noisy(trainer, data):  # drawing a seed compiles a program
+    elif key is not None or is_noisy:  # drawing a seed compiles a program
         seed = _seed(key)
     is_shared = trainer.mesh is not None and trainer.mesh.is_multi_process
-    source = _source(trainer, params, data, _of_this_process(seed) if is_shared else seed)
+    source = _source(
+        trainer, params, statistics, data, _of_this_process(seed) if is_shared else seed
+    )
     messages = _kept(source, data, state, mesh)
     if trainer.mesh is not None and is_shared:
         source = AcrossProcesses(source, trainer.mesh)
         source.check_agreement(params, int(step))
-    stepper, search = _begun(trainer, params, data, source, state)
+    stepper, memory, record = _begun(trainer, params, is_noisy, source, state)
+    search = stepper.begin(params, statistics, memory, record)
     start = sharding.replicate(Progress.before(step, steps, search, NONE_KEPT), mesh)
-    return Run(stepper, source, start._replace(messages=messages), data, seed, mesh)
+    return Run(stepper, source, start._replace(messages=messages), data, seed, mesh, is_noisy)

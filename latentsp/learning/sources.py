@@ -150,16 +150,18 @@ class AcrossProcesses:
         try:
             own, messages = self.own.evaluate(request, messages, step)
         except DataEnded:  # the others wait for this process's part of the sum
-            own, has_ended = Evaluation(full((), 0), request.params, full((), 0, np.int32)), True
-        votes = np.append(np.arange(len(Status)) == int(own.status), has_ended).astype(
-            own.value.dtype
-        )
-        value, gradient, votes = sharding.sum_over_processes(
-            (own.value, own.gradient, votes), self.mesh
+            changes = request.statistics.no_changes() if request.statistics else ()
+            zero, has_ended = full((), 0), True
+            own = Evaluation(
+                zero, request.params, changes and (*changes, zero), full((), 0, np.int32)
+            )
+        votes = np.append(np.arange(len(Status)) == int(own.status), has_ended)
+        *sums, votes = sharding.sum_over_processes(
+            (*own[:-1], votes.astype(own.value.dtype)), self.mesh
         )
         if votes[-1]:
             raise DataEnded
-        total = Evaluation(value, gradient, np.flatnonzero(votes)[-1].astype(np.int32))
+        total = Evaluation._make((*sums, np.flatnonzero(votes)[-1].astype(np.int32)))
         return sharding.replicate(total, sharding.local_mesh(self.mesh)), messages
 
     def survey(self, params: Any, probes: int) -> Survey:

@@ -13,6 +13,7 @@ from latentsp.core.arrays import as_array, is_concrete, to_host
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import warn
 from latentsp.data.batches import Dataset
+from latentsp.data.statistics import Statistics
 from latentsp.graphs import version1
 from latentsp.learning import optimizers
 from latentsp.learning.objective import Store
@@ -33,7 +34,9 @@ class TrainState:
 
     def optimizer_state(self, optimizer: optax.GradientTransformation, params: Any) -> Any:
         """The state of the `optimizer` that trained these `params`, in optax's own classes."""
-        template = jax.eval_shape(functools.partial(optimizers.init, optimizer), params)
+        template = jax.eval_shape(
+            functools.partial(optimizers.init, optimizer), Statistics.split(params)[0]
+        )
         return saved_optimizer(self, template, optimizers.name_of(optimizer))
 
 
@@ -48,8 +51,12 @@ def refill(template: Any, leaves: Sequence[Any]) -> Any:
 
 
 def saved_optimizer(state: TrainState, template: Any, kind: str) -> Any:
-    if state.kind not in ("", kind):
-        raise ValueError(f"the state comes from another optimizer: {state.kind}, not {kind}")
+    (saved, _, written_by), (own, _, read_by) = (x.partition(" in ") for x in (state.kind, kind))
+    if saved not in ("", own):
+        if written_by == read_by or not (written_by and read_by):
+            raise ValueError(f"the state comes from another optimizer: {saved}, not {own}")
+        # Optax may have renamed or rearranged an optimizer's parts.
+        warn(f"the state comes from {state.kind}, and is resumed with {kind}")
     if (memory := refill(template, state.optimizer)) is None:
         raise ValueError(
             "the state comes from another optimizer, or from parameters of other shapes"

@@ -11,6 +11,7 @@ from jax import Array, lax
 from latentsp.core.arrays import full
 from latentsp.core.pytree import pytree, select, static
 from latentsp.core.status import Status, flag
+from latentsp.data.statistics import Statistics
 from latentsp.learning import optimizers
 from latentsp.learning.guards import Finding, Guard, Verdict
 from latentsp.learning.objective import Evaluation, Request
@@ -22,9 +23,16 @@ class Search(NamedTuple):
     value: Array
     gradient: Any  # of Program 1 without an L1 penalty
     is_settled: Array  # the messages at `params` have converged
+    statistics: Statistics  # that its evaluation began with, so that a resumed run can repeat it
+    next_statistics: Statistics  # and that it left
     updates: Any  # that the optimizer proposes
     memory: Any  # the optimizer's state
     watch: Any  # the guard's
+
+    @property
+    def variables(self) -> Any:
+        """The parameters as the caller gave them: the weights with any running statistics."""
+        return self.statistics.join(self.params)
 
 
 def dot(first: Any, second: Any) -> Array:
@@ -45,10 +53,20 @@ class Stepper:
     guard: Guard
     optimizer: optax.GradientTransformation = static()
 
-    def begin(self, params: Any, memory: Any, record: Any) -> Search:
+    def begin(self, params: Any, statistics: Statistics, memory: Any, record: Any) -> Search:
         zeros = jax.tree.map(lambda w: full(w.shape, 0, w.dtype), params)
         no = full((), False, bool)
-        return Search(params, full((), 0), zeros, no, zeros, memory, self.guard.begin(record))
+        return Search(
+            params,
+            full((), 0),
+            zeros,
+            no,
+            statistics,
+            statistics,
+            zeros,
+            memory,
+            self.guard.begin(record),
+        )
 
     def propose(self, search: Search, objective: Callable[[Any], Array]) -> tuple[Any, Any]:
         """The optimizer's updates and its new state. Some optimizers call the `objective`."""
@@ -76,7 +94,12 @@ class Stepper:
         )
         moved = jax.tree.map(lambda w, u: w + jnp.asarray(order.rate, w.dtype) * u, params, updates)
         moved = self.penalty.project(params, search.gradient, moved)
-        request = Request(select(order.rate > 0, moved, params), order.temperature, order.effort)
+        request = Request(
+            select(order.rate > 0, moved, params),
+            order.temperature,
+            order.effort,
+            search.next_statistics,
+        )
         return search._replace(updates=updates, memory=memory), request
 
     def tell(
@@ -92,5 +115,7 @@ class Stepper:
         problem = _problem(value, gradient, evaluation.status)
         finding = Finding(value, problem, is_settled, search.is_settled, predicted, slopes, is_last)
         watch, verdict = self.guard.judge(search.watch, finding, search.memory)
-        point = select(verdict.is_accepted, (params, value, gradient, is_settled), search[:4])
-        return Search(*point, search.updates, search.memory, watch), value, verdict
+        began = search.next_statistics
+        new = params, value, gradient, is_settled, began, began.moved(evaluation.changes)
+        point = select(verdict.is_accepted, new, search[: len(new)])
+        return Search._make((*point, search.updates, search.memory, watch)), value, verdict

@@ -73,7 +73,13 @@ def _probed(params: Any, objective: Objective, bucket: Bucket, probe: Array) -> 
 
     nothing = [None] * len(bucket.batches)
     sums = map_bucket(
-        bucket, objective.model, params, None, nothing, lambda x, _: (x.ids, x.weights), one
+        bucket,
+        objective.model,
+        objective.statistics.join(params),
+        None,
+        nothing,
+        lambda x, *_: (x.ids, x.weights),
+        one,
     )
     return jnp.concatenate(sums).sum()
 

@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 from latentsp.algorithms.solver import Solver
 from latentsp.core.arrays import as_array, is_concrete, to_host
 from latentsp.core.axes import HostOrDevice
+from latentsp.core.meshes import placing_its_arrays
 from latentsp.core.status import Status, flag, report, worst
 from latentsp.data import sharding
 from latentsp.data.batches import Dataset
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import ModelFunction
+from latentsp.data.statistics import Statistics
 from latentsp.learning import loop
 from latentsp.learning.fit import Fit, make_fit
 from latentsp.learning.guards import EveryStep
@@ -23,7 +25,7 @@ from latentsp.learning.loop import Progress, Source
 from latentsp.learning.monitor import EarlyStopping, supervise
 from latentsp.learning.objective import Request
 from latentsp.learning.outcome import judged
-from latentsp.learning.preparation import is_noisy, placed_afresh, prepare
+from latentsp.learning.preparation import placed_afresh, prepare
 from latentsp.learning.state import TrainState
 from latentsp.learning.stepper import Stepper
 from latentsp.learning.task_loss import TaskLossArgument
@@ -31,6 +33,7 @@ from latentsp.learning.trainer import Trainer
 from latentsp.model.counting import CountingArgument
 
 
+@placing_its_arrays
 def train(
     model: ModelFunction,
     params: Any,
@@ -73,7 +76,9 @@ def train(
     Args:
         model: `model(params, x)` gives one example's potentials. If it has a parameter called
             `key`, it gets a new random key for each example and step, and None in prediction.
-        params: any pytree of floating-point arrays.
+            It may return `(potentials, state)`, with new values of its running statistics.
+        params: any pytree of floating-point arrays. Flax's "batch_stats", NNX variables other than
+            `Param`, and an Equinox `State` are running statistics: carried, and never trained.
         data: from `dataset` or `chunked`; or an iterator of data sets, each one step's minibatch.
         temperature, counting, task_loss, clamped_counting, clamped_loss, hidden_temperature:
             as for `loss`.
@@ -157,7 +162,7 @@ def train(
     has_budget = isinstance(stepper.guard, EveryStep)
     if has_budget:
         search, tolerance = reached.search, as_array(tolerance, float)
-        fit = judged(fit, stepper, source, search, tolerance, is_noisy(trainer, data))
+        fit = judged(fit, stepper, source, search, tolerance, run.is_noisy)
     # A run that stops where the caller said it should needs no warning.
     is_cut_short = is_concrete(fit) and int(fit.status) == Status.NOT_CONVERGED
     is_as_asked = is_cut_short and (has_budget or int(fit.steps) < max_steps)
@@ -177,13 +182,15 @@ def _check_labels(source: Source) -> HostOrDevice:
 
 def _held_out_loss(trainer: Trainer, data: Dataset, stepper: Stepper) -> Callable[[Any], float]:
     """The weighted mean loss of these examples, with no regulariser and no dropout."""
-    source, mesh = placed_afresh(trainer, None, data), trainer.mesh
+    source, mesh = placed_afresh(trainer, None, Statistics(), data), trainer.mesh
     weight = sum(np.sum(batch.weights) for bucket in data.buckets for batch in bucket.batches)
     if not weight > 0:
         raise ValueError("every validation example has weight 0")
 
     def mean_loss(params: Any) -> float:
-        sums = source.value(Request(params, stepper.guard.temperature)), as_array(weight, float)
+        weights, statistics = Statistics.split(params)
+        request = Request(weights, stepper.guard.temperature, None, statistics)
+        sums = source.value(request), as_array(weight, float)
         if mesh is not None and mesh.is_multi_process:
             sums = sharding.sum_over_processes(sums, mesh)
         return float(sums[0]) / float(sums[1])

@@ -9,13 +9,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from latentsp.algorithms.solver import Solver
+from latentsp.core.meshes import placing_its_arrays
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, poison, report
-from latentsp.data.batches import Dataset
+from latentsp.data.batches import Dataset, check_dataset
 from latentsp.data.mapping import ModelFunction
 from latentsp.learning import loop
-from latentsp.learning.preparation import check_labelled, prepare
+from latentsp.learning.preparation import prepare
 from latentsp.learning.state import TrainState
 from latentsp.learning.task_loss import TaskLossArgument
 from latentsp.model.counting import CountingArgument
@@ -66,17 +67,19 @@ class Trainer:
     tolerance: Any = 1e-5
     l1: Any = 0.0
 
+    @placing_its_arrays
     def init(self, params: Any, data: Dataset, key: Array | None = None) -> TrainState:
         """The state before the first step."""
-        check_labelled(data)
+        check_dataset(data)
         run = prepare(self, params, data, None, key, 0)
         return run.conclude(run.start)[0]
 
+    @placing_its_arrays
     def update(
         self, params: Any, state: TrainState, data: Dataset
     ) -> tuple[Any, TrainState, StepInfo]:
         """One step of Program 2."""
-        check_labelled(data)
+        check_dataset(data)
         if self.mesh is not None and self.mesh.is_multi_process:
             raise ValueError(
                 "a mesh of several processes needs train, which sums over them on the host"
@@ -88,4 +91,4 @@ class Trainer:
         report(status, "update")
         converged = progress.is_finished & (status == Status.OK.value)
         info = StepInfo(poison(status, progress.value), converged, status)
-        return progress.search.params, state, info
+        return progress.search.variables, state, info

@@ -40,6 +40,18 @@ def check_evidence(graph: Graph, evidence: Any, what: str = "evidence") -> Any:
     return given.astype(np.int32)
 
 
+def at_padded_size(graph: Graph, given: Any, fill: Any = -1) -> Any:
+    """Labels or a mask of a graph from `pad_graphs`, which may be of the size that it had."""
+    if not (graph.is_one_of_many and is_concrete(graph.num_states)) or np.ndim(given) not in (1, 2):
+        return given
+    given, counts = to_host(as_array(given)), np.asarray(graph.num_states)
+    shape = graph.shapes[UNARY][: given.ndim]
+    least = len(np.trim_zeros(counts, "b")), counts.max(initial=0)
+    if all(a <= size <= b for a, size, b in zip(least, given.shape, shape, strict=False)):
+        return resize(given.astype(np.int32) if given.dtype.kind == "u" else given, shape, fill)
+    return given
+
+
 def has_bad_labels(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
     if evidence is None or evidence.ndim == 2:
         return np.False_

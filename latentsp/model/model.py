@@ -103,7 +103,7 @@ class Model:
         for family, kind, entries in self.factors:
             own = take(states, family.children[:, : family.form.arity])
             rows = jnp.arange(len(own), dtype=jnp.int32) % len(entries)
-            scores = entries[rows, kind._entry_of(own, entries.shape[1])]
+            scores = jnp.asarray(entries)[rows, kind._entry_of(own, entries.shape[1])]
             factors.append(jnp.where(family.is_real, scores, 0))
         # A mask, not a gather: its gradient then fuses with the beliefs that it is subtracted from.
         chosen = jnp.where(as_mask(states, self.nodes.shape[1]), self.nodes, 0)

@@ -141,6 +141,28 @@ def pad_checked(shapes: Mapping[str, Axes], potentials: Checked) -> Checked:
     return extended
 
 
+def filled_up(shapes: Mapping[str, Axes], potentials: Potentials) -> Potentials:
+    """Extend a graph's own potentials to its padded shapes. NaN shows a missing real entry."""
+
+    def fill(name: str, potential: Any) -> Any:
+        is_structured, full = isinstance(potential, Factor), shapes.get(name, ())
+        values = as_array(potential._parameters if is_structured else potential)
+        full = (full[0], *potential._row_shape(full[1:])) if is_structured and full else full
+        shape = full[1:] if values.ndim < len(full) else full
+        if (
+            values.ndim != len(shape)
+            or values.shape == shape
+            or np.greater(values.shape, shape).any()
+        ):
+            return potential
+        values = resize(
+            values if values.dtype.kind not in "biu" else values.astype(float), shape, np.nan
+        )
+        return potential._with_parameters(values) if is_structured else values
+
+    return {name: fill(name, potential) for name, potential in potentials.items()}
+
+
 def real_states(graph: Graph, name: str) -> HostOrDevice:
     """The states that this key's variables have, as a mask that broadcasts against its tables."""
     if name == UNARY:

@@ -17,6 +17,7 @@ from latentsp.algorithms.two_temperatures import hidden_nodes, sharpen
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
 from latentsp.core.axes import HostOrDevice, PerNode, Scalar
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import in_any_mesh
 from latentsp.core.numerics import epsilon
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
@@ -61,6 +62,7 @@ class Decoding:
         return jnp.where(self.optimal | (self.bound == self.score), 0, self.bound - self.score)
 
 
+@in_any_mesh
 def decode(
     graph: Graph,
     potentials: Potentials,

@@ -13,6 +13,7 @@ from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import to_host
 from latentsp.core.axes import HostOrDevice, Scalar
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import in_any_mesh
 from latentsp.core.status import poison, report, worst
 from latentsp.graphs.graph import Graph
 from latentsp.model.counting import CountingArgument
@@ -21,6 +22,7 @@ from latentsp.model.potentials import Checked, Potentials, check_potentials
 from latentsp.queries.dispatch import ask
 
 
+@in_any_mesh
 def entropy(
     graph: Graph,
     potentials: Potentials,

@@ -12,6 +12,7 @@ from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import to_host
 from latentsp.core.axes import HostOrDevice, Scalar
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import in_any_mesh
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import is_bad_input, poison, report, worst
@@ -51,6 +52,7 @@ class Inference:
     __repr__ = brief_repr
 
 
+@in_any_mesh
 def infer(
     graph: Graph,
     potentials: Potentials,

@@ -17,6 +17,7 @@ from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
 from latentsp.core.axes import HostOrDevice, PerNode, Scalar
 from latentsp.core.compiling import quick_jit
+from latentsp.core.meshes import in_any_mesh
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, flag, poison, report, worst
@@ -54,6 +55,7 @@ def _labelling(
     return Labelling(labels, poison(status, score), status)
 
 
+@in_any_mesh
 def sample(
     key: Array,
     graph: Graph,
@@ -108,6 +110,7 @@ def _sample(
     return _labelling(graph, labels, score, settings.status(graph, potentials, evidence))
 
 
+@in_any_mesh
 def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int) -> Labelling:
     """The k best labellings of a forest, best first. If they run out, scores are -inf."""
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)

@@ -1,0 +1,36 @@
+"""Let `jax.export` serialise programs that take or return our pytrees."""
+
+import json
+from typing import Any
+
+import jax
+
+from latentsp.core.pytree import CLASSES
+from latentsp.graphs.skeleton import Child, Form
+
+_NAMED: dict[str, Any] = {"Child": Child, "Form": Form}
+
+
+def _encode(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    items, name = list(map(_encode, value)), type(value).__name__
+    return {name: items} if name in _NAMED else items
+
+
+def _decode(node: Any) -> Any:
+    if isinstance(node, dict):
+        ((name, items),) = node.items()
+        return _NAMED[name](*map(_decode, items))
+    return tuple(map(_decode, node)) if isinstance(node, list) else node
+
+
+def register() -> None:
+    """Serialised programs hold these classes' names and static fields."""
+    for cls in CLASSES:
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"latentsp.{cls.__name__}",
+            serialize_auxdata=lambda fields: json.dumps(_encode(fields), default=int).encode(),
+            deserialize_auxdata=lambda text: _decode(json.loads(text)),
+        )
