@@ -24,6 +24,9 @@ NAMES = [
         "blending",
         "multilabel",
         "horses",
+        "msrc",
+        "shares_step",
+        "volume",
     ),
     *("uai_exact", "uai_marginals", "uai_map", "stereo", "large_grid", "scaling"),
 ]
@@ -77,6 +80,7 @@ def main() -> None:
     parser.add_argument(
         "--pystruct", metavar="PYTHON", help="the Python of an environment with PyStruct"
     )
+    parser.add_argument("--dino", metavar="MODEL", help="facebook/dinov2-small, or its folder")
     parser.add_argument(
         "--update", type=Path, metavar="PAGE", help="rewrite these sections of docs/figures.md"
     )
@@ -89,7 +93,7 @@ def main() -> None:
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder")
     warnings.simplefilter("ignore", lsp.StatusWarning)  # fixed budgets are deliberate here
-    context = Context(options.data, options.pictures, options.pgmax, options.pystruct)
+    context = Context(options.data, options.pictures, options.pgmax, options.pystruct, options.dino)
     for name in options.names or NAMES:
         text = section(name, context)
         if options.update:

@@ -23,6 +23,7 @@ class Context:
     pictures: Path
     pgmax: str | None  # the Python of PGMax's environment
     pystruct: str | None
+    dino: str | None = None  # the name or folder of the DINOv2 model
 
     def load(self, name: str) -> dict[str, np.ndarray]:
         with np.load(self.data / name, allow_pickle=False) as archive:

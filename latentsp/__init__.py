@@ -13,6 +13,7 @@ from latentsp.graphs.junction import junction_tree
 from latentsp.graphs.padding import pad_graphs
 from latentsp.graphs.regions import close_regions, grid_squares, region_graph
 from latentsp.graphs.sequence import sequence
+from latentsp.graphs.superpixels import Superpixels
 from latentsp.io import exporting as _exporting
 from latentsp.io import old_names as _old_names
 from latentsp.io.checkpoint import load, save
@@ -26,6 +27,7 @@ from latentsp.learning.state import TrainState
 from latentsp.learning.train import train
 from latentsp.learning.trainer import StepInfo, Trainer
 from latentsp.model.messages import Messages
+from latentsp.model.shares import Shares
 from latentsp.plots import plot_beliefs, plot_objective
 from latentsp.queries.decode import Decoding, decode
 from latentsp.queries.entropy import entropy
@@ -48,10 +50,12 @@ __all__ = [
     "LossInfo",
     "Messages",
     "Potts",
+    "Shares",
     "Solver",
     "Status",
     "StatusWarning",
     "StepInfo",
+    "Superpixels",
     "TrainState",
     "Trainer",
     "TruncatedLinear",

@@ -203,3 +203,28 @@ class LinearChains:
 
         start = np.zeros((size + states) * states)
         return optimize.minimize(in_basis, start, jac=True, method="BFGS", tol=1e-4).fun
+
+
+def within_shares(model, at_least, at_most, sizes=None, allowed=None, temperature=1.0):
+    """max <p, θ> + ε H(p) over distributions whose expected shares are within the bounds.
+
+    Returns the value, and the scores whose marginals are p's. SciPy minimises the dual.
+    """
+    sizes = np.ones(len(model.num_states)) if sizes is None else np.asarray(sizes, float)
+    weights, states = sizes / sizes.mean(), len(at_least)
+    limits = np.concatenate([at_least, -np.asarray(at_most)]) * len(sizes)
+
+    def tilted(both):
+        unary = model.potentials["unary"] + np.outer(weights, both[:states] - both[states:])
+        return model.potentials | {"unary": unary}
+
+    def dual(both):
+        value, marginals = model.enumerate(tilted(both), allowed, temperature)
+        counts = weights @ marginals["unary"]
+        return value - both @ limits, np.concatenate([counts, -counts]) - limits
+
+    options = {"ftol": 1e-15, "gtol": 1e-9}
+    best = optimize.minimize(
+        dual, 0 * limits, jac=True, bounds=[(0, None)] * len(limits), options=options
+    )
+    return best.fun, tilted(best.x)

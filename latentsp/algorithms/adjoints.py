@@ -37,7 +37,7 @@ class Adjoint:
         return solution
 
 
-def _along(function: Callable, primal: Any, tangent: Any) -> tuple[Any, Any]:
+def along(function: Callable, primal: Any, tangent: Any) -> tuple[Any, Any]:
     """`jax.jvp` in only those leaves whose tangent is not known to be zero."""
     leaves, structure = jax.tree.flatten(primal)
     directions = enumerate(jax.tree.leaves(tangent))
@@ -77,7 +77,7 @@ def _value(algorithm: Algorithm, problem: Problem, solution: Solution) -> Scalar
 def _value_jvp(algorithm: Algorithm, primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     problem, solution = primals
     solution = algorithm.adjoint.follow(algorithm, problem, solution)
-    _, slope = _along(lambda p: algorithm.lagrangian(p.model, solution), problem, tangents[0])
+    _, slope = along(lambda p: algorithm.lagrangian(p.model, solution), problem, tangents[0])
     return _value(algorithm, *primals), slope
 
 
@@ -115,7 +115,7 @@ class Unrolled(Envelope):
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
-        return _along(functools.partial(self.differentiable, algorithm), problem, direction)
+        return along(functools.partial(self.differentiable, algorithm), problem, direction)
 
     def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
         return algorithm.solve(problem)
@@ -153,9 +153,9 @@ class Implicit(Envelope):
         change = jnp.zeros_like(flat)
         if flat.size:
             _, push = jax.linearize(functools.partial(step, problem), flat)
-            _, forcing = _along(lambda problem: step(problem, flat), problem, direction)
+            _, forcing = along(lambda problem: step(problem, flat), problem, direction)
             solve = functools.partial(_solve_linear, problem.solver)
             change = lax.custom_linear_solve(lambda x: x - push(x), forcing, solve, solve)
-        _, state = _along(read, (problem, solution.messages), (direction, unravel(change)))
+        _, state = along(read, (problem, solution.messages), (direction, unravel(change)))
         zeros = zero_from_primal(solution, symbolic_zeros=True)
         return solution, zeros._replace(messages=unravel(change), state=state)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from latentsp.algorithms.solver import Solver
+from latentsp.core.arrays import namespace
 from latentsp.core.axes import Incoming, PerNode, PerState, Scalar
 from latentsp.core.status import Status, flag, worst
 from latentsp.model.model import Model, Scores
@@ -23,6 +24,8 @@ class Problem(NamedTuple):
     solver: Solver
     start: tuple[Incoming, ...]  # for each family; empty if the algorithm keeps no messages
     facts: Any = None  # whatever the algorithm has found out in advance
+    bounds: Any = None  # on the shares, for `Bounded`
+    multipliers: Any = None  # from which it starts
 
 
 class Solution(NamedTuple):
@@ -31,6 +34,7 @@ class Solution(NamedTuple):
     sweeps: Scalar
     messages: tuple[Incoming, ...]  # like `Problem.start`
     state: Any  # whatever else the algorithm's own methods need
+    multipliers: Any = None  # like the problem's
 
     @classmethod
     def exact(cls, value: Scalar, state: Any) -> "Solution":
@@ -39,7 +43,10 @@ class Solution(NamedTuple):
     @property
     def status(self) -> Scalar:
         infeasible = flag(self.value == -jnp.inf, Status.INFEASIBLE)
-        return worst(flag(~self.converged, Status.NOT_CONVERGED), infeasible)
+        return worst(
+            flag(namespace(self.converged).logical_not(self.converged), Status.NOT_CONVERGED),
+            infeasible,
+        )
 
 
 class Best(NamedTuple):
@@ -101,6 +108,10 @@ class Algorithm:
     def read(self, model: Model, solution: Solution) -> Any:
         """For `Implicit` only: the state, as a differentiable function of the messages."""
         raise NotImplementedError
+
+    def unbounded(self, problem: Problem) -> tuple["Algorithm", Problem, Scalar]:
+        """A problem with the same distribution and no bounds on shares, and a status."""
+        return self, problem, jnp.int32(Status.OK)
 
     def evaluate(self, problem: Problem) -> Solution:
         """`solve`, with a value that can be differentiated."""

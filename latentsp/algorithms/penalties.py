@@ -46,22 +46,19 @@ def _mean(values: list[HostOrDevice], weights: list[HostOrDevice], like: Scalar)
     return namespace(count).where(count > 0, total / count, 1)
 
 
+def typical_gap(model: Model) -> HostOrDevice:
+    """A mean, of at least 1, in which penalties have next to no weight."""
+    xp, gaps = namespace(model), list(map(_sample, (model.nodes, *model.scores.entries)))
+    weights = [xp.where(x > 0, 1 / (1 + x), 0) for x in gaps]
+    return _mean([xp.sqrt(1 + x) for x in gaps], weights, model.temperature) ** 2
+
+
 def levels_of(model: Model) -> Levels:
     """For both attempts at a centred model. A batch has one cut, so that it can share tables."""
     xp = namespace(model)
-    scores, t = (
-        (model.scores, model.temperature)
-        if xp is np
-        else lax.stop_gradient((model.scores, model.temperature))
-    )
-    rows = scores.nodes, *scores.entries
-    gaps = list(map(_sample, rows))
-    # The typical gap is a mean, of at least 1, in which penalties have next to no weight.
-    typical = (
-        _mean([xp.sqrt(1 + x) for x in gaps], [xp.where(x > 0, 1 / (1 + x), 0) for x in gaps], t)
-        ** 2
-    )
-    typical += t * math.log(1 + scores.nodes.shape[1])
+    model = model if xp is np else lax.stop_gradient(model)
+    rows, t = (model.nodes, *model.scores.entries), model.temperature
+    typical = typical_gap(model) + t * math.log(1 + model.nodes.shape[1])
     regions = model.skeleton.num_regions.astype(t.dtype)
     typical, cut = (max_in_batch(typical * x) for x in (1, ORDINARY + REACH * regions))
     least = -functools.reduce(
@@ -69,7 +66,7 @@ def levels_of(model: Model) -> Levels:
     )
 
     def span(ordinary: HostOrDevice) -> HostOrDevice:
-        spans = [xp.where(x > ordinary, 0, x).max(1) for x in gaps[1:]]
+        spans = [xp.where(x > ordinary, 0, x).max(1) for x in map(_sample, rows[1:])]
         return _mean(spans, list(map(xp.sign, spans)), t)
 
     ordinary = ORDINARY * typical, ORDINARY * max_in_batch(xp.where(least < np.inf, least, typical))

@@ -6,9 +6,11 @@ import numpy as np
 
 from latentsp.algorithms.base import Algorithm, Problem, Solution
 from latentsp.algorithms.block_descent import BlockDescent, FixedSweeps
+from latentsp.algorithms.bounded import Bounded
 from latentsp.algorithms.chain import Chain
 from latentsp.algorithms.forest import Forest
 from latentsp.algorithms.junction import JunctionTree
+from latentsp.algorithms.multipliers import Bounds
 from latentsp.algorithms.solver import Solver, check_solver
 from latentsp.core.arrays import as_array, is_concrete
 from latentsp.core.axes import HostOrDevice
@@ -18,8 +20,9 @@ from latentsp.graphs.graph import Graph
 from latentsp.model.build import build_model
 from latentsp.model.counting import CountingArgument, CountingRule, check_counting
 from latentsp.model.evidence import has_bad_labels
-from latentsp.model.messages import Messages, pack_messages
+from latentsp.model.messages import Messages, pack_messages, pack_multipliers
 from latentsp.model.potentials import Checked, has_bad_scores
+from latentsp.model.shares import Shares
 
 
 def choose(graph: Graph, counting: CountingArgument, solver: Solver) -> Algorithm:
@@ -51,7 +54,12 @@ class Settings:
         start = (
             pack_messages(graph, messages, model.nodes.dtype) if algorithm.keeps_messages else ()
         )
-        return algorithm, Problem(model, self.solver, start)
+        problem = Problem(model, self.solver, start)
+        if not isinstance(evidence, Shares):
+            return algorithm, problem
+        multipliers = pack_multipliers(graph, messages, model.nodes.dtype)
+        bounds = Bounds.of(evidence, model.nodes)
+        return Bounded(algorithm), problem._replace(bounds=bounds, multipliers=multipliers)
 
     def outcome(self, solution: Solution) -> HostOrDevice:
         """The solution's status, where a fixed number of sweeps is what was asked for."""

@@ -18,6 +18,7 @@ from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import corner
 from latentsp.graphs.padding import pad_graphs
 from latentsp.model.evidence import pad_labels
+from latentsp.model.shares import Shares
 
 # Compiling one more bucket takes about as long as training on this many table entries of padding.
 BUCKET_COST = 20_000_000
@@ -88,6 +89,8 @@ def _stack(arrays: Sequence[HostOrDevice]) -> HostOrDevice:
 def _is_complete(example: Example) -> bool:
     if example.labels is None or not is_concrete(example.labels, example.graph.num_states):
         return False
+    if isinstance(example.labels, Shares):
+        return False
     single = example.labels >= 0 if example.labels.ndim == 1 else example.labels.sum(1) == 1
     return bool(np.all(single | (example.graph.num_states == 0)))
 
@@ -104,7 +107,9 @@ def _bucket(groups: list[list[Example]], weights: HostOrDevice, pad_inputs: bool
         inputs = jax.tree.map(lambda *x: _stack(x), *(example.inputs for example in group))
         labels = None
         if group[0].labels is not None:
-            labels = _stack([pad_labels(example.labels, shapes) for example in group])
+            labels = jax.tree.map(
+                lambda *x: _stack(x), *(pad_labels(e.labels, shapes) for e in group)
+            )
         graph_ids = np.array([place[id(example.graph)] for example in group], np.int32)
         is_padded = any(example.graph.is_one_of_many for example in group)
         batches.append(

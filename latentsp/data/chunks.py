@@ -9,7 +9,13 @@ import numpy as np
 
 from latentsp.core.pytree import signature
 from latentsp.data.batches import Dataset, map_batches, with_batches
-from latentsp.data.dataset import check_lengths, check_weights, dataset, example_input
+from latentsp.data.dataset import (
+    check_lengths,
+    check_weights,
+    dataset,
+    example_input,
+    example_labels,
+)
 from latentsp.graphs.graph import Graph
 
 
@@ -34,7 +40,9 @@ class Chunked:
         inputs = [example_input(self.inputs, i) for i in filled]
         weights = np.pad(self.weights[ids], (0, size - len(ids)))
         try:
-            data = dataset(graphs, inputs, [self.labels[i] for i in filled], weights)
+            data = dataset(
+                graphs, inputs, [example_labels(self.labels, i) for i in filled], weights
+            )
         except ValueError as error:
             raise ValueError(
                 f"in the chunk that starts at example {ids[0]}, counting examples of its shape: "

@@ -15,7 +15,8 @@ from latentsp.data.batches import Batch, Bucket, Dataset
 from latentsp.data.bucketing import Example, into_buckets
 from latentsp.data.sparse import row_width, sparse_rows
 from latentsp.graphs.graph import Graph
-from latentsp.model.evidence import as_mask, at_padded_size, check_evidence
+from latentsp.model.evidence import as_mask, as_shares, at_padded_size, check_evidence
+from latentsp.model.shares import Shares
 
 
 def dataset(
@@ -33,8 +34,8 @@ def dataset(
         inputs: a list with any pytree of arrays for each example, which may be ragged; or an array
             or dict of arrays with a leading axis of examples. SciPy sparse matrices stay sparse:
             the model can multiply them, as `x @ weights`.
-        labels: for each example, (N,) states with -1 for unknown, or an (N, K) mask of the
-            allowed states.
+        labels: for each example, (N,) states with -1 for unknown, an (N, K) mask of the allowed
+            states, `Shares`, or None if nothing is known.
         weights: (examples,) non-negative; an example with weight 2 counts twice.
         pad_inputs: pad inputs with zeros to the largest shape in their bucket, so that the model
             compiles a few times, not once for each shape. Only for a model that computes each row
@@ -52,7 +53,9 @@ def dataset(
 def _traced(graph: Graph, inputs: Any, labels: Any, weights: HostOrDevice) -> Dataset:
     """Arrays under `jit` are one batch already."""
     if labels is not None:
-        labels = jax.vmap(lambda y: check_evidence(graph, y, "labels"))(jnp.asarray(labels))
+        labels = jax.vmap(lambda y: check_evidence(graph, y, "labels"))(
+            labels if isinstance(labels, Shares) else jnp.asarray(labels)
+        )
     ids = np.arange(len(weights), dtype=np.int32)
     batch = Batch(inputs, labels, weights, ids, np.zeros_like(ids), tuple(graph.shapes.items()))
     return Dataset((Bucket(graph, np.array([graph.num_variables]), (batch,), False, False),))
@@ -71,8 +74,9 @@ def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
         )
     size = sizes.pop()
     for name, values in {"graphs": graphs, "labels": labels, "weights": weights}.items():
-        if not (values is None or isinstance(values, Graph)) and len(values) != size:
-            raise ValueError(f"there are {size} inputs but {len(values)} {name}")
+        for own in jax.tree.leaves(values, lambda x: not isinstance(x, Shares)):
+            if not (own is None or isinstance(own, Graph)) and len(own) != size:
+                raise ValueError(f"there are {size} inputs but {len(own)} {name}")
     return size
 
 
@@ -80,6 +84,13 @@ def example_input(inputs: Any, index: int) -> Any:
     if isinstance(inputs, Sequence) or hasattr(inputs, "dtype"):
         return inputs[index]
     return jax.tree.map(lambda leaf: leaf[index], inputs)
+
+
+def example_labels(labels: Any, index: int) -> Any:
+    """One `Shares` may hold all the examples', along a leading axis."""
+    if isinstance(labels, Shares):
+        return Shares(*(None if x is None else x[index] for x in vars(labels).values()))
+    return labels[index]
 
 
 def check_weights(weights: Any, size: int) -> HostOrDevice:
@@ -129,11 +140,14 @@ def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[Example]:
         own = jax.tree.map(host, example_input(inputs, index), is_leaf=is_nested_list)
         given = None
         if labels is not None:
-            given = np.full(graph.num_variables, -1) if labels[index] is None else labels[index]
+            given = example_labels(labels, index)
+            given = np.full(graph.num_variables, -1) if given is None else given
             given = check_evidence(
                 graph, at_padded_size(graph, given), f"labels of example {index}"
             )
         examples.append(Example(index, graph, own, given))
+    if any(isinstance(e.labels, Shares) for e in examples):
+        return [e._replace(labels=as_shares(e.graph, e.labels)) for e in examples]
     if any(e.labels is not None and e.labels.ndim == 2 for e in examples):
         examples = [e._replace(labels=as_mask(e.labels, e.graph.max_states)) for e in examples]
     return examples

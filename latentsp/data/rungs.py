@@ -16,6 +16,7 @@ from latentsp.data.sparse import row_width, sparse_rows
 from latentsp.graphs.builders import chain
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.padding import pad_graphs
+from latentsp.model.evidence import pad_labels
 
 SHORTEST_CHAIN, NARROWEST_ROW = 32, 8
 
@@ -54,5 +55,5 @@ def on_rungs(graphs: list[Graph], inputs: list[dict], evidence: list | None) -> 
         pad = functools.partial(resize, shape=[size])
         chains = [_padded_chain(graphs[i].num_variables, size, graphs[i].max_states) for i in ids]
         rows = [inputs[i] | {UNARY: jax.tree.map(pad, inputs[i][UNARY])} for i in ids]
-        masks = evidence and [pad(evidence[i]) for i in ids]
+        masks = evidence and [pad_labels(evidence[i], chains[0].shapes) for i in ids]
         yield Part(ids, dataset(chains, rows, pad_inputs=True), masks)

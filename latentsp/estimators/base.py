@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
@@ -19,13 +18,15 @@ from latentsp.data.dataset import dataset
 from latentsp.data.mapping import ModelFunction
 from latentsp.data.rungs import on_rungs
 from latentsp.estimators import labels as labelling
-from latentsp.estimators.features import encode_rows, is_named
+from latentsp.estimators import tags
+from latentsp.estimators.features import encode_rows, is_named, largest_values
 from latentsp.estimators.pairs import Restricted
 from latentsp.estimators.ranking import strongest, weighted_share
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.models import perturb
 from latentsp.learning.predict import predict, predict_marginals
 from latentsp.learning.train import train
+from latentsp.model.evidence import plain_labels
 
 Examples = tuple[list[Graph], list[dict]]  # graphs, and inputs keyed like the potentials
 LARGE_FEATURE = 10
@@ -44,8 +45,7 @@ def pairwise_model(params: dict, x: dict) -> dict:
 
 def _quietened(noise: Any, inputs: list[dict], name: str) -> np.ndarray:
     """Less noise in the weights of large features, which it would saturate."""
-    rows = sparse.vstack([sparse.csr_array(x[name]) for x in inputs])
-    largest = abs(rows).max(0).toarray().ravel() if rows.shape[0] else np.zeros(len(noise))
+    largest = largest_values([x[name] for x in inputs])
     return np.asarray(noise) / per_row(np.maximum(largest / LARGE_FEATURE, 1), noise)
 
 
@@ -99,11 +99,11 @@ class BaseCRF(BaseEstimator):
         raise NotImplementedError
 
     def _label_lists(self, X: Any, y: Any) -> list[list]:
-        """Each example's labels, one for each variable."""
-        return [labelling.as_list(labels) for labels in y]
+        """Each example's labels, one for each variable, unless they are tags or `Shares`."""
+        return [labels if tags.is_whole(labels) else labelling.as_list(labels) for labels in y]
 
     def _find_classes(self, labels: list[list]) -> np.ndarray:
-        return labelling.find_classes(labels)
+        return labelling.find_classes(list(map(tags.named_classes, labels)))
 
     def _trained_pairs(self, rows: list, masks: list[np.ndarray]) -> np.ndarray | None:
         """(features, states): the unary weights to train, or None for all."""
@@ -126,6 +126,9 @@ class BaseCRF(BaseEstimator):
         for axis in axes:
             values = np.repeat(values, self.states_per_label, axis)
         return values
+
+    def _over_states(self, encoded: list) -> list:
+        return [own if tags.is_whole(own) else self._per_state(own, [1]) for own in encoded]
 
     def _costs(self, weights: np.ndarray) -> np.ndarray | None:
         if self.task_loss is None:
@@ -160,7 +163,10 @@ class BaseCRF(BaseEstimator):
         return params
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train. A label may be any hashable value, None for unknown, or a set of candidates."""
+        """Train. A label may be any hashable value, None for unknown, or a set of candidates.
+
+        In place of its labels, an example may have a set of tags, or `Shares`.
+        """
         before = dict(vars(self))
         try:
             self._fit(X, y, sample_weight)
@@ -204,15 +210,15 @@ class BaseCRF(BaseEstimator):
         rows = encode_rows(rows, self.vocabulary_, width, grow=True)
         self.n_features_in_: int = rows[0].shape[1]
         graphs, inputs = self._examples(X, rows, True)
-        labelling.check_counts([graph.num_variables for graph in graphs], labels, "y")
-        masks = labelling.encode_labels(labels, self.classes_)
+        encoded = tags.encode(labels, self.classes_, graphs, "y")
+        masks = list(map(plain_labels, encoded))
         weights = labelling.class_weights(self.class_weight, self.classes_, masks)
         costs = self._costs(weights)
         # Training against scores that disfavour a class makes the weights favour it.
         offset = self._per_state(-self.temperature * np.log(weights) * (costs is None), [0])
-        masks = [self._per_state(mask, [1]) for mask in masks]
-        inputs = [x | {"offset": offset} for x in inputs]
-        data = dataset(graphs, inputs, masks, sample_weight, pad_inputs=True)
+        encoded = self._over_states(encoded)
+        masks, inputs = list(map(plain_labels, encoded)), [x | {"offset": offset} for x in inputs]
+        data = dataset(graphs, inputs, encoded, sample_weight, pad_inputs=True)
         start = self._starting_params(self._zero_params(graphs[0], inputs[0]), previous, inputs)
         if (kept := self._trained_pairs(rows, masks)) is not None and previous is not None:
             kept |= start[UNARY] != 0
@@ -266,9 +272,7 @@ class BaseCRF(BaseEstimator):
         evidence = None
         if known is not None:
             labels = self._label_lists(X, known)
-            labelling.check_counts([graph.num_variables for graph in graphs], labels, "known")
-            masks = labelling.encode_labels(labels, self.classes_)
-            evidence = [self._per_state(mask, [1]) for mask in masks]
+            evidence = self._over_states(tags.encode(labels, self.classes_, graphs, "known"))
         answers = self._solve(params, graphs, inputs, evidence, joint)
         if joint:
             return [states // self.states_per_label for states in answers]
@@ -321,8 +325,11 @@ class BaseCRF(BaseEstimator):
 
     def _hits(self, X: Any, y: Any) -> list[list[bool]]:
         """For each example and each known label, whether the prediction fits it."""
+        if any(map(tags.is_whole, labels := self._label_lists(X, y))):
+            raise ValueError(
+                "score needs a label or None for each variable, and not tags or Shares"
+            )
         predicted = [self.classes_[i].tolist() for i in self._predict_indices(X, None, None, None)]
-        labels = self._label_lists(X, y)
         labelling.check_counts(list(map(len, predicted)), labels, "y")
         pairs = (zip(*example, strict=True) for example in zip(predicted, labels, strict=True))
         return [

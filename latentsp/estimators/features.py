@@ -111,3 +111,12 @@ def encode_rows(
     if vocabulary is None and any(map(sparse.issparse, matrices)):
         return [sparse.csr_array(matrix) for matrix in matrices]
     return matrices
+
+
+def largest_values(matrices: list) -> np.ndarray:
+    """(features,) magnitudes, over the rows of encoded examples."""
+    if not sparse.issparse(matrices[0]):
+        return np.max([abs(x).max(0, initial=0) for x in matrices], 0)
+    rows, largest = sparse.vstack(matrices, "csr"), np.zeros(matrices[0].shape[1])
+    np.maximum.at(largest, rows.indices, abs(rows.data))
+    return largest

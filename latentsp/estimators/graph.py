@@ -1,13 +1,18 @@
 """Labelling the nodes of graphs, and the pixels of images."""
 
+import math
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import BaseCRF, Examples, pairwise_model
+from latentsp.estimators.base import Examples, pairwise_model
+from latentsp.estimators.contrast import ContrastCRF
 from latentsp.estimators.features import encode_rows
+from latentsp.estimators.labels import as_list
+from latentsp.estimators.tags import is_whole
 from latentsp.graphs.builders import factor_graph, grid
 from latentsp.graphs.graph import UNARY, Graph
 
@@ -62,19 +67,22 @@ def symmetric_model(params: dict, x: dict) -> dict:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GraphCRF(BaseCRF):
+class GraphCRF(ContrastCRF):
     """A CRF on any graphs. The parameters are listed in docs/estimators.md.
 
     Each example of X is `(node features, edges)` or `(node features, edges, edge features)`. Node
     features take the forms that `ChainCRF` accepts; edges are (E, 2) node indices; edge features
     are (E, features), with one table for each feature. Edges are directed unless `symmetric`.
+
+    With `pairwise="potts"`, an edge has only a weight for agreeing. It is linear in 1, in the
+    similarity of the two nodes' features, and in any edge features.
     """
 
     symmetric: bool = False
 
     @property
     def _model(self) -> ModelFunction:
-        return symmetric_model if self.symmetric else pairwise_model
+        return symmetric_model if self.symmetric and not self._is_potts else super()._model
 
     def _rows(self, X: Any) -> list:
         return node_rows(X)
@@ -84,64 +92,91 @@ class GraphCRF(BaseCRF):
             edge_graph(i, x.shape[0], e[1], self._num_states)
             for i, (x, e) in enumerate(zip(rows, X, strict=True))
         ]
-        features = edge_features(
-            X, graphs, None if is_training else self.params_["edges"].shape[:-2]
-        )
-        if features is None:
-            return graphs, [{UNARY: x} for x in rows]
-        return graphs, [{UNARY: x, "edges": e} for x, e in zip(rows, features, strict=True)]
+        is_known = not (is_training or self._is_potts)
+        features = edge_features(X, graphs, self.params_["edges"].shape[:-2] if is_known else None)
+        inputs = [{UNARY: x} for x in rows]
+        if features is not None:
+            inputs = [x | {"edges": e} for x, e in zip(inputs, features, strict=True)]
+        return graphs, self._with_contrast(
+            graphs, inputs, is_training
+        ) if self._is_potts else inputs
+
+
+def _parts(example: Any) -> tuple[Any, Mapping]:
+    """An image, and its edge features by direction."""
+    has_edges = isinstance(example, tuple) and len(example) == 2 and isinstance(example[1], Mapping)
+    return example if has_edges else (example, {})
+
+
+def _shape(example: Any) -> tuple[int, ...]:
+    shape = np.shape(_parts(example)[0])
+    return shape[: max(len(shape) - 1, 2)]
+
+
+def _flat(index: int, labels: Any, shape: tuple[int, ...]) -> list:
+    """Not by NumPy, to which a label that is a tuple would be one more axis."""
+    rows = [labels]
+    for size in shape:
+        if not all(isinstance(row, Sized) and len(row) == size for row in rows):
+            raise ValueError(f"the labels of example {index} must have shape {shape}")
+        rows = [label for row in rows for label in as_list(row)]
+    return rows
+
+
+def _grid_edges(index: int, graph: Graph, shape: tuple[int, ...], given: Mapping) -> dict:
+    matrices = {}
+    for name, values in given.items():
+        if name not in graph.groups:
+            raise ValueError(f"example {index}: {name!r} is not one of {list(graph.groups)}")
+        ends = np.unravel_index(graph.scopes[name][:, 0], shape)
+        own, values = tuple(len(np.unique(axis)) for axis in ends), np.asarray(values)
+        if values.shape[: len(own)] != own:
+            raise ValueError(
+                f"example {index}: the {name!r} edges have shape {own}; got {values.shape}"
+            )
+        (matrices[name],) = encode_rows([values.reshape(len(ends[0]), -1)], None, None, False)
+    return matrices
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GridCRF(BaseCRF):
+class GridCRF(ContrastCRF):
     """A CRF on images. The parameters are listed in docs/estimators.md.
 
-    Each example of X is (height, width, features) or (height, width), and of y (height, width).
-    Each direction has a table, and a second one that fades as the two pixels' features differ.
-    `neighbours` is 4 or 8.
+    Each example of X is (height, width, features) or (height, width), and of y (height, width). A
+    volume is (depth, height, width, features). `neighbours` is 4 or 8.
+
+    Each direction has a table, and a second one that fades as the two pixels' features differ. With
+    `pairwise="potts"` each table is one weight for agreeing. An example may also be `(image, edge
+    features)`, such as `(image, {"horizontal": (height, width - 1, features)})`.
     """
 
     neighbours: int = 4
 
     def _rows(self, X: Any) -> list:
-        for index, image in enumerate(X):
-            if np.ndim(image) not in (2, 3):
+        images = [_parts(example)[0] for example in X]
+        for index, image in enumerate(images):
+            if np.ndim(image) not in (2, 3, 4):
                 raise ValueError(
                     f"example {index} must have shape (height, width, features); got "
                     f"{np.shape(image)}"
                 )
-        return [np.reshape(image, (len(image) * len(image[0]), -1)) for image in X]
+        return [np.reshape(image, (math.prod(_shape(image)), -1)) for image in images]
 
-    def _label_lists(self, X: Any, y: Any) -> list[list]:
-        for index, (image, labels) in enumerate(zip(X, y, strict=False)):
-            if np.ndim(labels[0]) < 1 or (len(labels), len(labels[0])) != np.shape(image)[:2]:
-                raise ValueError(
-                    f"the labels of example {index} must have shape {np.shape(image)[:2]}"
-                )
-        rows = (super(GridCRF, self)._label_lists(X, labels) for labels in y)
-        return [[label for row in image for label in row] for image in rows]
+    def _label_lists(self, X: Any, y: Any) -> list:
+        if len(y := list(y)) != len(X):
+            raise ValueError(f"X has {len(X)} examples and y has {len(y)}")
+        return [
+            own if is_whole(own) else _flat(i, own, _shape(x))
+            for i, (x, own) in enumerate(zip(X, y, strict=True))
+        ]
 
     def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
-        shapes = [(len(image), len(image[0])) for image in X]
-        graphs = [grid(shape, self._num_states, neighbours=self.neighbours) for shape in shapes]
-        contrasts = [
-            {
-                name: np.square(x[edges[:, 0]] - x[edges[:, 1]]).sum(1)
-                for name, edges in graph.scopes.items()
-            }
-            for x, graph in zip(rows, graphs, strict=True)
+        graphs = [grid(_shape(own), self._num_states, neighbours=self.neighbours) for own in X]
+        inputs = [
+            {UNARY: x} | _grid_edges(index, graph, _shape(example), _parts(example)[1])
+            for index, (x, graph, example) in enumerate(zip(rows, graphs, X, strict=True))
         ]
-        if is_training and not (self.warm_start and hasattr(self, "contrast_")):
-            every = np.concatenate([part for own in contrasts for part in own.values()])
-            self.contrast_ = float(every.mean()) if every.any() else 1.0
-
-        def features(contrast: np.ndarray) -> np.ndarray:
-            return np.stack([np.ones_like(contrast), np.exp(-contrast / (2 * self.contrast_))], 1)
-
-        return graphs, [
-            {UNARY: x} | {k: features(c) for k, c in own.items()}
-            for x, own in zip(rows, contrasts, strict=True)
-        ]
+        return graphs, self._with_contrast(graphs, inputs, is_training)
 
     def predict(
         self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None
@@ -149,11 +184,10 @@ class GridCRF(BaseCRF):
         """(height, width) labels for each image. The options are `ChainCRF.predict`'s."""
         indices = self._predict_indices(X, known, forbidden, joint)
         return [
-            self.classes_[i].reshape(np.shape(image)[:2])
-            for i, image in zip(indices, X, strict=True)
+            self.classes_[i].reshape(_shape(image)) for i, image in zip(indices, X, strict=True)
         ]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
         """(height, width, classes) marginals for each image."""
         marginals = self._infer(X, known, forbidden, joint=False)
-        return [b.reshape(*np.shape(image)[:2], -1) for b, image in zip(marginals, X, strict=True)]
+        return [b.reshape(*_shape(image), -1) for b, image in zip(marginals, X, strict=True)]

@@ -1,6 +1,7 @@
 """The factor graphs that users ask for."""
 
 import functools
+import math
 import operator
 from collections.abc import Mapping
 
@@ -31,25 +32,43 @@ def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None 
 
 def chain(length: int, num_states: int) -> Graph:
     """A chain, whose group "edges" joins variables i and i + 1."""
-    return _lattice(1, _count("length", length, 0), _count("num_states", num_states, 1), None)
+    return _lattice(
+        (check_count("length", length, 0),), check_count("num_states", num_states, 1), None
+    )
 
 
-def grid(shape: tuple[int, int], num_states: int, *, neighbours: int = 4) -> Graph:
-    """A grid of (height, width) variables in row-major order.
+def grid(shape: tuple[int, ...], num_states: int, *, neighbours: int = 4) -> Graph:
+    """A grid of (height, width) or (depth, height, width) variables, in row-major order.
 
-    The groups "horizontal" and "vertical" join each pixel to the one on its right and the one
-    below. With `neighbours=8`, "diagonal" and "antidiagonal" join it to those below right and below
-    left. Each group's rows are in the row-major order of their first pixel.
+    Args:
+        shape: two or three sizes.
+        num_states: of every variable.
+        neighbours: 4 or 8, within one image or slice.
+
+    Returns:
+        A graph whose groups "horizontal" and "vertical" join each pixel to the one on its right and
+        the one below, and "depth" to the same one in the next slice. With 8 neighbours, "diagonal"
+        and "antidiagonal" join it to those below right and below left. Each group's rows are in the
+        row-major order of their first pixel.
+
+    Raises:
+        ValueError: if a size or a count is not a suitable integer.
+
+    >>> grid((2, 3, 4), 5)
+    Graph(variables=24, states=5, depth=12, horizontal=18, vertical=16)
     """
-    if np.shape(shape) != (2,):
-        raise ValueError(f"a grid's shape must be (height, width); got {shape}")
+    if np.shape(shape) not in ((2,), (3,)):
+        raise ValueError(
+            f"a grid's shape must be (height, width) or (depth, height, width); got {shape}"
+        )
     if neighbours not in (4, 8):
         raise ValueError(f"neighbours must be 4 or 8; got {neighbours}")
-    height, width = _count("height", shape[0], 0), _count("width", shape[1], 0)
-    return _lattice(height, width, _count("num_states", num_states, 1), neighbours)
+    names = ("depth", "height", "width")[-len(shape) :]
+    sizes = tuple(check_count(name, size, 0) for name, size in zip(names, shape, strict=True))
+    return _lattice(sizes, check_count("num_states", num_states, 1), neighbours)
 
 
-def _count(name: str, value: int, least: int) -> int:
+def check_count(name: str, value: int, least: int) -> int:
     if not hasattr(value, "__index__") or np.ndim(value) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
     return operator.index(value)
@@ -65,24 +84,26 @@ def _build(
     return compile_graph(counts, groups, merges, max_states, colours=colours)
 
 
-def _lattice(height: int, width: int, num_states: int, neighbours: int | None) -> Graph:
+def _lattice(shape: tuple[int, ...], num_states: int, neighbours: int | None) -> Graph:
     """A grid, or with no `neighbours` a chain. Small ones are cached: data sets repeat them."""
-    small = height * width <= MAX_CACHED_VARIABLES
+    small = math.prod(shape) <= MAX_CACHED_VARIABLES
     build = _build_lattice if small else _build_lattice.__wrapped__
-    return build(height, width, num_states, neighbours)
+    return build(shape, num_states, neighbours)
 
 
 @functools.lru_cache(maxsize=256)
-def _build_lattice(height: int, width: int, num_states: int, neighbours: int | None) -> Graph:
-    pixel = np.arange(height * width, dtype=np.int32).reshape(height, width)
-    pairs = {"horizontal" if neighbours else "edges": (pixel[:, :-1], pixel[:, 1:])}
+def _build_lattice(shape: tuple[int, ...], num_states: int, neighbours: int | None) -> Graph:
+    pixel = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    pairs = {"horizontal" if neighbours else "edges": (pixel[..., :-1], pixel[..., 1:])}
     colours = None
     if neighbours:
-        pairs["vertical"] = pixel[:-1], pixel[1:]
+        pairs["vertical"] = pixel[..., :-1, :], pixel[..., 1:, :]
+    if len(shape) == 3:
+        pairs["depth"] = pixel[:-1], pixel[1:]
     if neighbours == 8:
-        pairs["diagonal"] = pixel[:-1, :-1], pixel[1:, 1:]
-        pairs["antidiagonal"] = pixel[:-1, 1:], pixel[1:, :-1]
-        row, column = np.indices(pixel.shape) % 2
-        colours = (2 * row + column).ravel()
+        pairs["diagonal"] = pixel[..., :-1, :-1], pixel[..., 1:, 1:]
+        pairs["antidiagonal"] = pixel[..., :-1, 1:], pixel[..., 1:, :-1]
+        *slices, row, column = np.indices(shape)
+        colours = (2 * (row % 2) + (column + sum(slices)) % 2).ravel()
     scopes = {name: np.stack(pairs[name], -1).reshape(-1, 2) for name in sorted(pairs)}
     return _build(np.full(pixel.size, num_states, np.int32), scopes, num_states, colours)

@@ -24,6 +24,7 @@ from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike
 from latentsp.learning.fit import Fit
 from latentsp.learning.state import TrainState
+from latentsp.model.shares import Shares
 
 FORMAT, VERSION = "latentsp", 1
 _SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -33,6 +34,7 @@ _RECORDS: dict[str, Any] = {
     "Potts": Potts,
     "TruncatedLinear": TruncatedLinear,
     "Cardinality": Cardinality,
+    "Shares": Shares,
 }
 # What is stored of a graph. Its skeleton follows from these, and may change between releases.
 _GRAPH_FIELDS = ("num_states", "groups", "merges", "colours", "rank", "depth", "num_forests")

@@ -9,7 +9,7 @@ import numpy as np
 from latentsp.graphs.graph import Graph
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike, Tokens, open_text
-from latentsp.model.evidence import check_evidence
+from latentsp.model.evidence import check_evidence, refuse_shares
 
 
 def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
@@ -38,7 +38,7 @@ def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
 
 def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
     """Write (N,) evidence, with -1 for unknown."""
-    states = check_evidence(graph, evidence)
+    states = check_evidence(graph, refuse_shares(evidence, "an evidence file"))
     if states is None or states.ndim != 1:
         raise ValueError("an evidence file holds single states: give (N,) integers, not a mask")
     (observed,) = np.nonzero(states >= 0)

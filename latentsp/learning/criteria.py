@@ -20,9 +20,22 @@ from latentsp.core.status import Status, flag, worst
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.task_loss import TaskLoss, TaskLossArgument, check_task_loss
 from latentsp.model.counting import CountingArgument
-from latentsp.model.evidence import allowed_states, unlabelled
-from latentsp.model.messages import Messages, unpack_messages, zero_messages
+from latentsp.model.evidence import (
+    allowed_states,
+    plain_labels,
+    refuse_shares,
+    says_nothing,
+    unlabelled,
+)
+from latentsp.model.messages import (
+    Messages,
+    pack_multipliers,
+    unpack_messages,
+    with_multipliers,
+    zero_messages,
+)
 from latentsp.model.potentials import Checked, add_potentials, has_bad_scores, with_narrow_tables
+from latentsp.model.shares import Shares
 
 Pair = tuple[Messages, Messages]  # of the free problem and of the clamped one
 NO_MESSAGES = Messages({}), Messages({})
@@ -62,8 +75,8 @@ class Criterion:
         """What `term` needs. A user's function among the rest would make it compile again."""
         return self
 
-    def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
-        """The messages to keep for an example, as zeros."""
+    def cold_messages(self, graph: Graph, labels: Any, is_complete: bool, dtype: Any) -> Pair:
+        """The messages to keep for an example with labels of this form, as zeros."""
         return NO_MESSAGES
 
     def needs_labels(self) -> HostOrDevice:
@@ -100,17 +113,22 @@ class Program1(Criterion):
     def extra_potentials(self, shapes: Mapping[str, Axes], labels: Array) -> tuple[Checked, ...]:
         """ℓ and ℓᶜ."""
         losses = self.task_loss, self.clamped_loss
-        return tuple(loss.potentials(shapes, labels) if loss else {} for loss in losses)
+        return tuple(
+            loss.potentials(shapes, plain_labels(labels)) if loss else {} for loss in losses
+        )
 
     def without_extras(self) -> Self:
         return replace(self, task_loss=None, clamped_loss=None)
 
-    def cold_messages(self, graph: Graph, is_complete: bool, dtype: Any) -> Pair:
+    def cold_messages(self, graph: Graph, labels: Any, is_complete: bool, dtype: Any) -> Pair:
+        multipliers = (
+            pack_multipliers(graph, Messages({}), dtype) if isinstance(labels, Shares) else None
+        )
         zeros, none = zero_messages(graph, dtype), Messages({})
         keeps_clamped = self.clamped.algorithm.keeps_messages and not is_complete
         return (
             zeros if self.free.algorithm.keeps_messages else none,
-            zeros if keeps_clamped else none,
+            with_multipliers(zeros if keeps_clamped else none, multipliers),
         )
 
     def needs_labels(self) -> HostOrDevice:
@@ -180,12 +198,13 @@ class Program1(Criterion):
         value = jnp.where(clamped.value == -jnp.inf, jnp.inf, free.value - clamped.value)
         if not any(example.extras):
             # With no label the two problems are one, however many sweeps each of them was given.
-            has_no_label = unlabelled(example.graph, example.labels).all()
+            has_no_label = says_nothing(example.graph, example.labels)
             value = jnp.where(
                 has_no_label & self.free.counting.equals(self.clamped.counting), 0, value
             )
         kept = (
-            unpack_messages(example.graph, lax.stop_gradient(s.messages)) for s in (free, clamped)
+            with_multipliers(unpack_messages(example.graph, s.messages), s.multipliers)
+            for s in lax.stop_gradient((free, clamped))
         )
         status = worst(self._status(example), free.status, clamped.status)
         return Term(value, (next(kept), next(kept)), status)
@@ -202,6 +221,7 @@ class Marginal(Criterion):
 
     def term(self, example: Example, is_complete: bool = False) -> Term:
         graph, potentials, labels, *_ = example
+        refuse_shares(labels, "a loss on the marginals")
         algorithm, problem = self.settings.pose(graph, potentials, None)
         problem = algorithm.prepare(problem)
         solution = algorithm.adjoint.follow(algorithm, problem, algorithm.evaluate(problem))

@@ -19,6 +19,7 @@ from latentsp.model.counting import CountingArgument
 from latentsp.model.evidence import as_mask, check_evidence
 from latentsp.model.messages import Messages, check_messages
 from latentsp.model.potentials import Potentials, check_potentials, dtype_of, raise_on_bad_scores
+from latentsp.model.shares import Shares
 
 TRUNCATED = Solver(unroll=10)
 
@@ -59,7 +60,8 @@ def loss(
 
     Args:
         graph, potentials, temperature, counting, solver: as for `infer`.
-        labels: (N,) states with -1 for unknown, or an (N, K) mask of the allowed states.
+        labels: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, or
+            `Shares`.
         task_loss: ℓ. None; "hamming", 1 for each variable in a state that its label rules out;
             a (K, K) matrix of costs, indexed by label and then state; or a function from the
             labels to potentials.
@@ -138,10 +140,11 @@ def _checked(
     if is_concrete(graph, potentials):
         raise_on_bad_scores(graph, potentials)
     # A warm start and a cold one share a program, and so do the two forms of concrete labels.
-    cold = criterion.cold_messages(graph, False, dtype_of(potentials))
+    cold = criterion.cold_messages(graph, labels, False, dtype_of(potentials))
     free, clamped = (check_messages(graph, half) for half in messages or cold)
     extras = criterion.extra_potentials(graph.shapes, labels)
-    labels = as_mask(labels, graph.max_states) if is_concrete(graph, labels) else labels
+    if is_concrete(graph, labels) and not isinstance(labels, Shares):
+        labels = as_mask(labels, graph.max_states)
     example = Example(graph, potentials, labels, extras, (free, clamped))
     result = _term(criterion.without_extras(), example)
     report(result.status, where)

@@ -69,7 +69,7 @@ class Objective:
                 return None
             criterion = self.criteria[data.buckets.index(bucket)]
             cold = criterion.cold_messages(
-                bucket.graph(0), bucket.is_complete, jnp.result_type(float)
+                bucket.graph(0), batch.labels, bucket.is_complete, jnp.result_type(float)
             )
             return jax.tree.map(lambda x: np.zeros((len(batch), *x.shape), x.dtype), cold)
 

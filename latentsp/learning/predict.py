@@ -23,7 +23,15 @@ from latentsp.data.mapping import BATCH, ModelFunction, call_model, map_bucket
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.fit import Fit
 from latentsp.model.counting import CountingArgument
-from latentsp.model.evidence import as_mask, at_padded_size, check_evidence, check_hidden
+from latentsp.model.evidence import (
+    allowed_states,
+    as_shares,
+    at_padded_size,
+    check_evidence,
+    check_hidden,
+    pad_labels,
+)
+from latentsp.model.shares import Shares
 from latentsp.queries.decode import decoding
 
 
@@ -94,30 +102,33 @@ def _answer_sizes(model: ModelFunction, params: Any, bucket: Bucket, batch: Batc
     return np.array([len(np.trim_zeros(own, "b")) for own in counts])
 
 
-def _stack_masks(bucket: Bucket, batch: Batch, evidence: Any, hidden: Any) -> tuple:
+def _stack_masks(
+    bucket: Bucket, batch: Batch, evidence: Any, hidden: Any, has_shares: bool
+) -> tuple:
     """One batch's evidence and hidden masks, in the bucket's shapes."""
     if evidence is None and hidden is None and not is_concrete(batch):
         return None, None
-    size, states = bucket.graph(0).shapes[UNARY]
-    allowed = np.ones((len(batch), size, states), bool)
+    shapes = bucket.graph(0).shapes
     if evidence is None and hidden is None:  # a mask that allows everything shares their program
-        return allowed, None
-    summed = None if hidden is None else np.zeros((len(batch), size), bool)
-    graphs = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
+        return np.ones((len(batch), *shapes[UNARY]), bool), None
+    graphs, rows = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}, []
     examples = zip(
         batch.ids.tolist(), batch.graph_ids.tolist(), _own_size(bucket, batch), strict=True
     )
-    for row, (index, graph_id, own) in enumerate(examples):
+    for index, graph_id, own in examples:
         graph = graphs[graph_id]
         graph = replace(graph, num_states=graph.num_states[:own], is_one_of_many=batch.is_padded)
-        if evidence is not None and evidence[index] is not None:
-            given = check_evidence(
-                graph, at_padded_size(graph, evidence[index]), f"evidence of example {index}"
-            )
-            allowed[row, :own] = as_mask(given, states)
-        if summed is not None and hidden[index] is not None:
-            summed[row, :own] = check_hidden(graph, at_padded_size(graph, hidden[index], False))
-    return allowed, summed
+        given = None if evidence is None else at_padded_size(graph, evidence[index])
+        given = check_evidence(graph, given, f"evidence of example {index}")
+        allowed, summed = (
+            as_shares(graph, given) if has_shares else allowed_states(graph, given),
+            None,
+        )
+        if hidden is not None:
+            own = check_hidden(graph, at_padded_size(graph, hidden[index], False))
+            summed = resize(np.zeros(0, bool) if own is None else own, shapes[UNARY][:1])
+        rows.append((pad_labels(allowed, shapes), summed))
+    return jax.tree.map(lambda *x: np.stack(x), *rows)
 
 
 def _unlabelled(bucket: Bucket) -> Dataset:
@@ -146,9 +157,14 @@ def _predict(
                 f"{name} must have one entry for each of the {len(data)} examples; got "
                 f"{len(values)}"
             )
+    has_shares = evidence is not None and any(isinstance(own, Shares) for own in evidence)
+    if has_shares and hidden is not None:
+        raise TypeError("marginal MAP cannot take Shares; give states or a mask")
     mesh = sharding.local_mesh(mesh)
     masks = map_batches(
-        lambda bucket, batch: sharding.deal(_stack_masks(bucket, batch, evidence, hidden), mesh),
+        lambda bucket, batch: sharding.deal(
+            _stack_masks(bucket, batch, evidence, hidden, has_shares), mesh
+        ),
         data,
     )
     dealt, params = sharding.deal_dataset(data, mesh), sharding.replicate(params, mesh)

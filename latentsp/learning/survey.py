@@ -19,6 +19,7 @@ from latentsp.learning.criteria import Criterion
 from latentsp.learning.objective import Objective
 from latentsp.model.evidence import as_mask
 from latentsp.model.potentials import Checked, is_shared
+from latentsp.model.shares import Shares, binds
 
 
 class Survey(NamedTuple):
@@ -129,5 +130,7 @@ def has_labels(objective: Objective, data: Dataset) -> HostOrDevice:
             allowed = as_mask(batch.labels, states)
             counts = counts[:, : allowed.shape[1], None]
             is_ruled_out = ~allowed & (np.arange(states, dtype=np.int32)[None, None] < counts)
-            found.append((is_ruled_out.any((1, 2)) & (batch.weights != 0)).any())
+            teaches = is_ruled_out.any((1, 2))
+            teaches = teaches | binds(batch.labels) if isinstance(batch.labels, Shares) else teaches
+            found.append((teaches & (batch.weights != 0)).any())
     return namespace(found).array(found).any()

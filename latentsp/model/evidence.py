@@ -1,6 +1,7 @@
-"""Evidence and labels: (N,) integers with -1 for unknown, or an (N, K) mask of allowed states."""
+"""Evidence and labels: (N,) integers with -1 for unknown, an (N, K) mask of states, or `Shares`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from latentsp.core.arrays import as_array, is_concrete, namespace, resize, to_host
 from latentsp.core.axes import Axes, HostOrDevice, PerNode, PerState
 from latentsp.graphs.graph import UNARY, Graph
+from latentsp.model.shares import Shares, binds, completed, faults, raise_on_faults
 
 
 def _out_of_range(num_states: HostOrDevice, labels: HostOrDevice) -> HostOrDevice:
@@ -19,6 +21,8 @@ def check_evidence(graph: Graph, evidence: Any, what: str = "evidence") -> Any:
     """Check the shape, and the values if they are concrete. None stays None."""
     if evidence is None:
         return None
+    if isinstance(evidence, Shares):
+        return _check_shares(graph, evidence, what)
     given = to_host(as_array(evidence))
     size, states = graph.num_variables, graph.max_states
     if given.dtype == bool and given.shape == (size, states):
@@ -40,8 +44,39 @@ def check_evidence(graph: Graph, evidence: Any, what: str = "evidence") -> Any:
     return given.astype(np.int32)
 
 
+def _check_shares(graph: Graph, shares: Shares, what: str) -> Shares:
+    labels = check_evidence(graph, refuse_shares(shares.labels, "the labels of Shares"), what)
+    counts = to_host(graph.num_states)
+    host, is_variable = replace(graph, num_states=counts), counts > 0
+    checked = completed(shares, allowed_states(host, labels), is_variable, what)
+    if is_concrete(checked):
+        raise_on_faults(checked, is_variable, what)
+    return checked
+
+
+def refuse_shares(evidence: Any, where: str) -> Any:
+    if isinstance(evidence, Shares):
+        raise TypeError(f"{where} cannot take Shares; give states or a mask")
+    return evidence
+
+
+def plain_labels(labels: Any) -> Any:
+    """Without any bounds on shares."""
+    return labels.labels if isinstance(labels, Shares) else labels
+
+
+def as_shares(graph: Graph, labels: Any) -> Shares:
+    """Checked labels of any form, with slack bounds if they had none."""
+    if isinstance(labels, Shares):
+        return labels
+    return completed(Shares(), allowed_states(graph, labels), graph.num_states > 0, "labels")
+
+
 def at_padded_size(graph: Graph, given: Any, fill: Any = -1) -> Any:
     """Labels or a mask of a graph from `pad_graphs`, which may be of the size that it had."""
+    if isinstance(given, Shares):
+        labels, sizes = at_padded_size(graph, given.labels), at_padded_size(graph, given.sizes, 0)
+        return replace(given, labels=labels, sizes=sizes)
     if not (graph.is_one_of_many and is_concrete(graph.num_states)) or np.ndim(given) not in (1, 2):
         return given
     given, counts = to_host(as_array(given)), np.asarray(graph.num_states)
@@ -53,6 +88,9 @@ def at_padded_size(graph: Graph, given: Any, fill: Any = -1) -> Any:
 
 
 def has_bad_labels(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
+    if isinstance(evidence, Shares):
+        found = faults(evidence, graph.num_states > 0).values()
+        return namespace(evidence, graph).array([flags.any() for flags in found]).any()
     if evidence is None or evidence.ndim == 2:
         return np.False_
     return _out_of_range(graph.num_states, evidence).any()
@@ -60,14 +98,18 @@ def has_bad_labels(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
 
 def as_mask(labels: Any, states: int) -> Any:
     """Labels in either encoding as a mask, in NumPy or JAX as they came."""
-    if labels.dtype == bool:
+    if (labels := plain_labels(labels)).dtype == bool:
         return labels
     column = labels[..., None]
     return (column < 0) | (column == np.arange(states, dtype=np.int32)[(None,) * labels.ndim])
 
 
 def pad_labels(labels: HostOrDevice, shapes: Mapping[str, Axes]) -> HostOrDevice:
-    """Labels of either form, with nothing known of what the padding adds."""
+    """Labels of any form, with nothing known of what the padding adds."""
+    if isinstance(labels, Shares):
+        size, states = shapes[UNARY]
+        bounds = resize(labels.at_least, [states]), resize(labels.at_most, [states], 1)
+        return Shares(pad_labels(labels.labels, shapes), *bounds, resize(labels.sizes, [size]))
     return resize(labels, shapes[UNARY][: labels.ndim], True if labels.ndim == 2 else -1)
 
 
@@ -83,6 +125,11 @@ def allowed_states(graph: Graph, evidence: HostOrDevice | None) -> HostOrDevice:
 def unlabelled(graph: Graph, labels: HostOrDevice) -> HostOrDevice:
     """(N,) whether a label allows every state."""
     return (allowed_states(graph, labels) == allowed_states(graph, None)).all(1)
+
+
+def says_nothing(graph: Graph, labels: HostOrDevice) -> HostOrDevice:
+    is_blank = unlabelled(graph, labels).all()
+    return is_blank & ~binds(labels) if isinstance(labels, Shares) else is_blank
 
 
 def one_hot_scores(labels: PerNode, like: PerState) -> PerState:

@@ -12,7 +12,7 @@ from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.model.build import all_tables, merge_potentials
-from latentsp.model.evidence import check_evidence
+from latentsp.model.evidence import check_evidence, refuse_shares
 from latentsp.model.potentials import Potentials, check_potentials, raise_on_bad_scores
 
 
@@ -40,7 +40,9 @@ def list_factors(
                 f"the limit is {max_entries:,}"
             )
         raise_on_bad_scores(graph, checked)
-        merged, constant = merge_potentials(graph, checked, check_evidence(graph, evidence))
+        merged, constant = merge_potentials(
+            graph, checked, check_evidence(graph, refuse_shares(evidence, "exact"))
+        )
     counts = np.maximum(graph.num_states, 1).tolist()
     scopes = {UNARY: {i: [i] for i in range(len(counts))}}
     for name, group in graph.groups.items():

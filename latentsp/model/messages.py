@@ -18,9 +18,28 @@ MAX_ZEROS = 2**25  # beyond this, one row of them stands for all: memory counts 
 
 @pytree
 class Messages:
-    """An opaque warm start. Exact inference on a forest needs none, and leaves it empty."""
+    """An opaque warm start. Exact inference needs none, and leaves it empty."""
 
     arrays: dict[str, HostOrDevice]  # group -> (factors, positions, states)
+
+
+@pytree
+class WithMultipliers(Messages):
+    """Of a problem with `Shares`."""
+
+    multipliers: HostOrDevice  # (states + 1,); see `algorithms.bounded`
+
+
+def with_multipliers(messages: Messages, multipliers: HostOrDevice | None) -> Messages:
+    return messages if multipliers is None else WithMultipliers(messages.arrays, multipliers)
+
+
+def pack_multipliers(graph: Graph, messages: Messages, dtype: Any) -> HostOrDevice:
+    if not isinstance(messages, WithMultipliers):
+        return np.zeros(graph.node_states + 1, dtype)
+    if messages.multipliers.shape != (graph.node_states + 1,):
+        raise ValueError("these messages come from another graph, with other numbers of states")
+    return messages.multipliers.astype(dtype)
 
 
 def message_shapes(graph: Graph) -> dict[str, Axes]:

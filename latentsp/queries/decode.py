@@ -25,7 +25,7 @@ from latentsp.core.semirings import finite
 from latentsp.core.status import Status, flag, poison, report, worst
 from latentsp.graphs.graph import Graph
 from latentsp.model.build import merge_potentials
-from latentsp.model.evidence import check_evidence, check_hidden, one_hot_scores
+from latentsp.model.evidence import check_evidence, check_hidden, one_hot_scores, refuse_shares
 from latentsp.model.model import Model
 from latentsp.model.potentials import Checked, Potentials, check_potentials, with_narrow_tables
 from latentsp.queries.dispatch import ask
@@ -87,6 +87,8 @@ def decode(
     [0, 1]
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
+    if hidden is not None:
+        refuse_shares(evidence, "marginal MAP")
     settings = check_settings(graph, 1.0, None, solver)
     result = ask(decoding, graph, potentials, evidence, settings, check_hidden(graph, hidden))
     report(result.status, "decode")

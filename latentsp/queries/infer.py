@@ -20,7 +20,7 @@ from latentsp.graphs.graph import Graph
 from latentsp.model.build import marginals_of
 from latentsp.model.counting import CountingArgument
 from latentsp.model.evidence import check_evidence
-from latentsp.model.messages import Messages, check_messages, unpack_messages
+from latentsp.model.messages import Messages, check_messages, unpack_messages, with_multipliers
 from latentsp.model.model import Scores
 from latentsp.model.potentials import Checked, Potentials, check_potentials
 from latentsp.queries.dispatch import ask
@@ -69,7 +69,8 @@ def infer(
         graph: the model's structure.
         potentials: scores by key, "unary" or a group's name. Higher is likelier, -inf forbids,
             and a missing key is zero.
-        evidence: (N,) states with -1 for unknown, or an (N, K) mask of the allowed states.
+        evidence: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, or
+            `Shares`.
         temperature: ε ≥ 0. At 0 this is the linear relaxation of finding the best labelling.
         counting: "trw", "uniform", "bethe", or numbers by key. The default is "trw", or
             "uniform" on a region graph. With "trw" or "bethe", forests are solved exactly.
@@ -114,6 +115,6 @@ def inference(
     marginals, value, bound = poison(status, (marginals, solution.value, bound))
     converged, messages = (
         solution.converged & ~is_bad_input(status),
-        unpack_messages(graph, solution.messages),
+        with_multipliers(unpack_messages(graph, solution.messages), solution.multipliers),
     )
     return Inference(marginals, value, bound, converged, solution.sweeps, messages, status)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from latentsp.algorithms import sampling
-from latentsp.algorithms.base import Algorithm
+from latentsp.algorithms.base import Algorithm, Problem
 from latentsp.algorithms.k_best import best_labellings
 from latentsp.algorithms.recursion import Recursion
 from latentsp.algorithms.settings import Settings, check_settings
@@ -22,8 +22,7 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, flag, poison, report, worst
 from latentsp.graphs.graph import Graph
-from latentsp.model.evidence import check_evidence
-from latentsp.model.model import Model
+from latentsp.model.evidence import check_evidence, refuse_shares
 from latentsp.model.potentials import Checked, Potentials, check_potentials
 from latentsp.queries.dispatch import ask
 
@@ -73,7 +72,7 @@ def sample(
     Gibbs moves change one variable at a time, so strong couplings and hard constraints can trap it.
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
-    initial = check_evidence(graph, initial, "initial")
+    initial = check_evidence(graph, refuse_shares(initial, "initial"), "initial")
     if initial is not None and initial.ndim != 1:
         raise ValueError("initial must be (N,) integers, not a mask")
     if is_concrete(sweeps) and not (np.asarray(sweeps).dtype.kind in "iu" and 1 <= sweeps < 2**31):
@@ -86,14 +85,14 @@ def sample(
 
 @quick_jit("algorithm")
 def _draw(
-    algorithm: Algorithm, key: Array, model: Model, sweeps: Scalar, initial: PerNode
-) -> tuple[PerNode, Scalar]:
-    fixed = lax.stop_gradient(model).centred()
+    algorithm: Algorithm, key: Array, problem: Problem, initial: PerNode
+) -> tuple[PerNode, Scalar, Scalar]:
+    algorithm, fixed, status = algorithm.unbounded(algorithm.prepare(lax.stop_gradient(problem)))
     if isinstance(algorithm, Recursion):
-        labels = sampling.exactly(algorithm, key, fixed)
+        labels = sampling.exactly(algorithm, key, fixed.model)
     else:
-        labels = sampling.by_gibbs(key, fixed, sweeps, initial)
-    return labels, model.score(labels)
+        labels = sampling.by_gibbs(key, fixed.model, problem.solver.max_sweeps, initial)
+    return labels, problem.model.score(labels), status
 
 
 def _sample(
@@ -104,10 +103,13 @@ def _sample(
     key: Array,
     initial: HostOrDevice,
 ) -> Labelling:
-    algorithm, (model, *_) = settings.pose(graph, potentials, evidence)
-    initial = resize(np.zeros(0, np.int32) if initial is None else initial, [len(model.nodes)], -1)
-    labels, score = to_host(_draw(algorithm, key, model, settings.solver.max_sweeps, initial))
-    return _labelling(graph, labels, score, settings.status(graph, potentials, evidence))
+    algorithm, problem = settings.pose(graph, potentials, evidence)
+    initial = np.zeros(0, np.int32) if initial is None else initial
+    initial = resize(initial, [len(problem.model.nodes)], -1)
+    labels, score, status = to_host(_draw(algorithm, key, problem, initial))
+    return _labelling(
+        graph, labels, score, worst(status, settings.status(graph, potentials, evidence))
+    )
 
 
 @in_any_mesh
@@ -118,7 +120,7 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
         raise ValueError("k_best needs a factor graph without cycles, or a junction_tree")
     if not isinstance(k, int | np.integer) or k < 1:
         raise ValueError(f"k must be a positive integer; got {k!r}")
-    settings = check_settings(graph, 0.0, None, DEFAULT_SOLVER)
+    settings = check_settings(graph, 1.0, None, DEFAULT_SOLVER)
     result = ask(
         _k_best, graph, potentials, evidence, settings, np.arange(operator.index(k), dtype=np.int32)
     )
@@ -127,9 +129,11 @@ def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int
 
 
 @quick_jit("algorithm", "k")
-def _ranked(algorithm: Recursion, model: Model, k: int) -> tuple[Array, Array]:
-    labels, exists = best_labellings(algorithm, lax.stop_gradient(model).centred(), k)
-    return labels, jnp.where(exists, jax.vmap(model.score)(labels), -jnp.inf)
+def _ranked(algorithm: Algorithm, problem: Problem, k: int) -> tuple[Array, Array, Scalar]:
+    exact, fixed, status = algorithm.unbounded(algorithm.prepare(lax.stop_gradient(problem)))
+    assert isinstance(exact, Recursion)
+    labels, exists = best_labellings(exact, fixed.model, k)
+    return labels, jnp.where(exists, jax.vmap(problem.model.score)(labels), -jnp.inf), status
 
 
 def _k_best(
@@ -140,5 +144,7 @@ def _k_best(
     ranks: HostOrDevice,
 ) -> Labelling:
     algorithm, problem = settings.pose(graph, potentials, evidence)
-    labels, scores = to_host(_ranked(algorithm, problem.model, len(ranks)))
-    return _labelling(graph, labels, scores, settings.status(graph, potentials, evidence))
+    labels, scores, status = to_host(_ranked(algorithm, problem, len(ranks)))
+    return _labelling(
+        graph, labels, scores, worst(status, settings.status(graph, potentials, evidence))
+    )

@@ -1,0 +1,57 @@
+"""Labels for a whole example: a set of tags, or `Shares` over classes that are numbered from 0."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from latentsp.estimators import labels as labelling
+from latentsp.graphs.graph import Graph
+from latentsp.model.evidence import check_evidence
+from latentsp.model.shares import Shares
+
+
+def is_whole(labels: Any) -> bool:
+    return isinstance(labels, set | frozenset | Shares)
+
+
+def named_classes(labels: Any) -> list:
+    """One example's labels, as `find_classes` takes them."""
+    if not isinstance(labels, Shares):
+        return list(labels)
+    bounds = [np.size(x) for x in (labels.at_least, labels.at_most) if x is not None]
+    if not bounds:
+        raise ValueError("Shares in y need at_least or at_most, with a share for each class")
+    return list(range(bounds[0]))
+
+
+def _as_shares(labels: Any, classes: np.ndarray, graph: Graph, what: str) -> Shares:
+    if graph.max_states != len(classes):
+        raise ValueError("tags and Shares need states_per_label=1")
+    if not isinstance(labels, Shares):
+        if unknown := labels - set(classes.tolist()):
+            raise ValueError(f"{what}: the tag {unknown.pop()!r} is not one of the fitted classes")
+        return Shares.from_tags([c in labels for c in classes.tolist()])
+    if classes.tolist() != list(range(len(classes))):
+        raise ValueError(f"Shares need classes numbered from 0, and these are {classes.tolist()}")
+    own, sizes = (None if x is None else np.asarray(x) for x in (labels.labels, labels.sizes))
+    if own is not None:  # those of an image may have its shape
+        own = own.reshape(-1, own.shape[-1]) if own.dtype == bool else own.ravel()
+    return replace(labels, labels=own, sizes=None if sizes is None else sizes.ravel())
+
+
+def encode(examples: Sequence, classes: np.ndarray, graphs: list[Graph], name: str) -> list:
+    """For each example, a (variables, classes) mask or checked `Shares`."""
+    listed = [
+        [None] * graph.num_variables if is_whole(labels) else labels
+        for labels, graph in zip(examples, graphs, strict=False)
+    ]
+    sizes = [graph.num_variables for graph in graphs]
+    labelling.check_counts(sizes, listed + list(examples[len(listed) :]), name)
+    encoded = labelling.encode_labels(listed, classes)
+    for index, (labels, graph) in enumerate(zip(examples, graphs, strict=True)):
+        if is_whole(labels):
+            what = f"example {index}"
+            encoded[index] = check_evidence(graph, _as_shares(labels, classes, graph, what), what)
+    return encoded

@@ -1,0 +1,96 @@
+"""From a label image of any superpixel method to a graph, and back to pixels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from latentsp.graphs.builders import check_count, factor_graph
+from latentsp.graphs.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Superpixels:
+    """The regions of an image or a volume, and which of them touch.
+
+    Attributes:
+        index: each pixel's region, from 0 to N - 1; -1 for a pixel in none.
+        sizes: (N,) the pixels in each region.
+        edges: (E, 2) the regions that touch, the lower number first.
+        boundaries: (E,) the number of pairs of pixels across each edge.
+
+    >>> regions = Superpixels.from_image([[5, 5, 9], [7, 7, 9]])
+    >>> regions.edges.tolist(), regions.boundaries.tolist()
+    ([[0, 1], [0, 2], [1, 2]], [2, 1, 1])
+    >>> regions.pool([[1, 3, 0], [4, 4, 1]]).tolist()
+    [2.0, 4.0, 0.5]
+    >>> regions.to_pixels(["sky", "sea", "sun"]).tolist()
+    [['sky', 'sky', 'sun'], ['sea', 'sea', 'sun']]
+    """
+
+    index: np.ndarray
+    sizes: np.ndarray
+    edges: np.ndarray
+    boundaries: np.ndarray
+
+    @classmethod
+    def from_image(cls, segments: ArrayLike) -> "Superpixels":
+        """Find the regions of an integer image, as `skimage.segmentation.slic` returns one.
+
+        Any numbers will do, and regions keep their order. Negative ones mark pixels to leave out.
+        """
+        image = np.asarray(segments)
+        if image.dtype.kind not in "iu" or image.ndim not in (2, 3):
+            raise ValueError(
+                "segments must be integers with two or three axes; "
+                f"got {image.dtype} of shape {image.shape}"
+            )
+        index = np.full(image.shape, -1, np.int32)
+        _, index[image >= 0], sizes = np.unique(
+            image[image >= 0], return_inverse=True, return_counts=True
+        )
+        views = (np.moveaxis(index, axis, 0) for axis in range(index.ndim))
+        pairs = np.concatenate([np.stack([x[:-1], x[1:]], -1)[x[:-1] != x[1:]] for x in views])
+        pairs = np.sort(pairs[(pairs >= 0).all(1)], axis=1)
+        return cls(index, sizes, *np.unique(pairs, axis=0, return_counts=True))
+
+    def graph(self, num_states: int) -> Graph:
+        """A variable for each region, with the group "edges"."""
+        counts = np.full(len(self.sizes), check_count("num_states", num_states, 1))
+        return factor_graph(counts, {"edges": self.edges})
+
+    def _inside(self, image: ArrayLike) -> np.ndarray:
+        values = np.asarray(image)
+        if values.shape[: self.index.ndim] != self.index.shape:
+            raise ValueError(f"expected an image of shape {self.index.shape}; got {values.shape}")
+        return values[self.index >= 0]
+
+    def pool(self, image: ArrayLike) -> np.ndarray:
+        """(N, ...): each region's mean of an image, which may have further axes of features."""
+        values, owners = self._inside(image), self.index[self.index >= 0]
+        shape = len(self.sizes), len(owners)
+        means = sparse.csr_array((1 / self.sizes[owners], (owners, np.arange(len(owners)))), shape)
+        flat = values.reshape(len(values), np.prod(values.shape[1:], dtype=int))
+        return (means @ flat).reshape(len(self.sizes), *values.shape[1:])
+
+    def vote(self, labels: ArrayLike) -> np.ndarray:
+        """(N,): each region's commonest label, ignoring -1; and -1 where it has no other."""
+        values, owners = self._inside(labels), self.index[self.index >= 0]
+        if values.ndim > 1 or values.dtype.kind not in "iub" or (values.astype(int) < -1).any():
+            raise ValueError("labels must be an integer for each pixel, with -1 for unknown")
+        votes = np.zeros((len(self.sizes), int(values.max(initial=0)) + 2), int)
+        np.add.at(votes, (owners, values.astype(int) + 1), values >= 0)
+        return votes.argmax(1) - 1
+
+    def to_pixels(self, values: ArrayLike, outside: Any = -1) -> np.ndarray:
+        """An image in which each pixel has its region's row of (N, ...) `values`, or `outside`."""
+        rows = np.asarray(values)
+        if rows.shape[:1] != self.sizes.shape:
+            raise ValueError(
+                f"expected a row for each of {len(self.sizes)} regions; got {rows.shape}"
+            )
+        if (self.index < 0).any():
+            rows = np.concatenate([rows, np.full((1, *rows.shape[1:]), outside)])
+        return rows[self.index]
