@@ -21,10 +21,11 @@ import latentsp as lsp
 from benchmarks.harness import NOT_RUN, Context, table
 
 CLASSES, FILL = 21, 0.4
-STRENGTHS = {"plain": 10.0, "DINOv2": 300.0}
+STRENGTHS = {"plain": 10.0, "DINOv2": 1000.0}
 EDGE_STEPS = {
     "optimizer": optax.adam(optax.cosine_decay_schedule(0.03, 120)),
     "batch_size": 16,
+    "solver": lsp.Solver(75, 1e-2),
     "max_steps": 120,
 }
 

@@ -33,6 +33,7 @@ from latentsp.queries.decode import Decoding, decode
 from latentsp.queries.entropy import entropy
 from latentsp.queries.exact import Exact, exact
 from latentsp.queries.infer import Inference, infer
+from latentsp.queries.mini_buckets import Estimate, mini_buckets
 from latentsp.queries.sample import Labelling, k_best, sample
 
 _old_names.register()
@@ -42,6 +43,7 @@ __all__ = [
     "Cardinality",
     "Dataset",
     "Decoding",
+    "Estimate",
     "Exact",
     "Fit",
     "Graph",
@@ -77,6 +79,7 @@ __all__ = [
     "loss",
     "loss_with_messages",
     "marginal_loss",
+    "mini_buckets",
     "pad_graphs",
     "perturb",
     "plot_beliefs",

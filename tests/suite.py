@@ -16,9 +16,9 @@ from latentsp.algorithms.settings import check_settings
 from latentsp.learning.criteria import NO_MESSAGES, Example
 from latentsp.model.messages import Messages
 from latentsp.model.potentials import check_potentials
-from latentsp.queries.decode import decoding
 from latentsp.queries.dispatch import ask
 from latentsp.queries.infer import inference
+from latentsp.queries.relaxation import decoding
 
 TREES = {2: [(0, 1), (2, 1), (1, 3), (4, 3)], 3: [(0, 1, 2), (4, 2, 3)]}
 LOOPS = {2: [(0, 1), (2, 1), (2, 3), (3, 0), (4, 3)], 3: [(0, 1, 2), (4, 2, 3), (3, 0, 1)]}

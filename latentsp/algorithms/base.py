@@ -66,6 +66,7 @@ class Algorithm:
     """A way to solve models. It is hashable, and is a static argument of compiled programs."""
 
     keeps_messages = False
+    name = "message passing"  # as `decode` reports it
 
     @property
     def adjoint(self) -> "Adjoint":

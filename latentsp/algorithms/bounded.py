@@ -23,6 +23,8 @@ from latentsp.core.semirings import finite
 from latentsp.model.model import Model, Scores
 
 MAX_ROUNDS = 200
+# A solver's sweeps are shared out: on a loop it gets a round for every 25, each of at most a fifth.
+SWEEPS_FOR_A_ROUND, LONGEST_ROUND = 25, 5
 # A low temperature is approached in stages from HOT, and 0 is taken as COLD: shares of the scores'
 # typical gap. A stage ends once the shares are SETTLED.
 HOT, COLD, COOLING, SETTLED = 1 / 8, 1e-3, 1 / 3, 0.01
@@ -118,7 +120,7 @@ class Bounded(Algorithm):
         new = Point.at(bounds, last.trial, solution.value, self.inner.beliefs(own, solution).nodes)
         slope = (new.nu - last.point.nu) * (new.shares - bounds.targets(new.nu, new.shares))
         noise = 8 * epsilon(t) * (abs(new.value) + t * bounds.total)
-        is_new = (last.number == 0) | (t != last.temperature)
+        is_new = (last.trial == last.point.nu).all()  # a first round, a new stage, or more sweeps
         is_kept = is_new | (new.value <= last.point.value + noise) | (slope.sum() <= 0)
         memory = last.memory.after(last.point, new, t, is_kept)
         memory = select(is_new, Memory.fresh(last.memory.stiffness, new.nu), memory)
@@ -132,14 +134,14 @@ class Bounded(Algorithm):
         following = jnp.where(heats, HOT * typical, cooler)
         occurs = ((model.nodes > -jnp.inf) & (bounds.sizes[:, None] > 0)).any(0)
         trial = multipliers.proposed(bounds, point, memory, t, occurs)
-        is_done = is_met & (t <= coldest)
+        is_done = is_met & (t <= coldest) & (solution.converged | bool(problem.solver.unroll))
         is_impossible = _is_impossible(model, bounds, point.nu)
         value = jnp.where(is_impossible, -jnp.inf, solution.value)
         solution = solution._replace(
             value=value, sweeps=last.solution.sweeps * is_kept.astype(jnp.int32) + solution.sweeps
         )
         is_stuck = ~(value > -jnp.inf) | (memory.radius < 1e-6)
-        trial = jnp.where(following == t, trial, point.nu)
+        trial = jnp.where((following == t) & ~is_met, trial, point.nu)
         return _Round(
             last.number + 1, trial, following, point, t, solution, memory, is_done | is_stuck
         )
@@ -155,9 +157,15 @@ class Bounded(Algorithm):
             blank._replace(messages=_full_size(problem.start, blank.messages)),
             jnp.array(False),
         )
-        rounds = jnp.minimum(problem.solver.max_sweeps, MAX_ROUNDS)
+        rounds, solver = problem.solver.max_sweeps, problem.solver
+        if self.keeps_messages:
+            shorter = replace(solver, max_sweeps=-(-rounds // LONGEST_ROUND))
+            problem, rounds = (
+                problem._replace(solver=shorter),
+                1 + (rounds - 1) // SWEEPS_FOR_A_ROUND,
+            )
         last = loops.while_loop(
-            lambda last: ~last.is_over & (last.number < rounds),
+            lambda last: ~last.is_over & (last.number < jnp.minimum(rounds, MAX_ROUNDS)),
             lambda last: self._round(problem, typical, last),
             _Round(jnp.int32(0), nu, t, point, t, solution, memory, no),
             like=model.scores,

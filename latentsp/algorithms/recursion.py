@@ -55,6 +55,8 @@ def solution_of(model: Model, sums: Sums, beliefs: Scores) -> Solution:
 class Recursion(Algorithm):
     """A subclass supplies `sum_out`, `totals` and `backtrack`."""
 
+    name = "dynamic programming"
+
     def sum_out(self, model: Model) -> tuple[Sums, Scores]:
         """The value at the model's temperature, and the beliefs."""
         raise NotImplementedError

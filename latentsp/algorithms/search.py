@@ -5,36 +5,25 @@ the fewest states for each conflict that its constraints have caused, and restar
 """
 
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from latentsp.algorithms.contest import Contest, Method
 from latentsp.factors.constraints import Constraint, as_bits
-from latentsp.graphs.graph import UNARY, Graph
-from latentsp.model.build import Merged
-from latentsp.model.potentials import by_row
+from latentsp.model.tables import Tables
 
 MAX_REVISIONS = 2_000_000  # about ten seconds
 
 
-def _is_allowed(entries: Any, penalty: float) -> np.ndarray:
-    """Which entries are less than `penalty` below the best of their row."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        return entries - entries.max(1, keepdims=True) > -penalty
-
-
-def _constraints(graph: Graph, merged: Merged, penalty: float) -> list[Constraint]:
+def _constraints(tables: Tables, penalty: float) -> list[Constraint]:
     found = []
-    for name, group in graph.groups.items():
-        potential, takes_part = merged.potentials[name], group.outer | group.inner
-        if takes_part.any():
-            entries = potential._entries(by_row(graph.shapes[name], potential))
-            allowed = np.broadcast_to(_is_allowed(entries, penalty), (group.size, entries.shape[1]))
-            for row in np.flatnonzero(takes_part & ~allowed.all(1)):
-                found.append(
-                    potential._constraint(group.scopes[row].tolist(), group.shape, allowed[row])
-                )
+    for part in tables.parts:
+        allowed = np.broadcast_to(
+            part.entries > -penalty, (len(part.scopes), part.entries.shape[1])
+        )
+        for row in np.flatnonzero(~allowed.all(1)):
+            found.append(part.kind._constraint(part.scopes[row].tolist(), part.shape, allowed[row]))
     return found
 
 
@@ -45,11 +34,9 @@ class Outcome:
 
 
 class _Search:
-    def __init__(self, graph: Graph, merged: Merged, penalty: float) -> None:
-        self.constraints = _constraints(graph, merged, penalty)
-        self.domains = list(
-            map(as_bits, _is_allowed(merged.potentials[UNARY]._parameters, penalty))
-        )
+    def __init__(self, tables: Tables, penalty: float) -> None:
+        self.constraints = _constraints(tables, penalty)
+        self.domains = list(map(as_bits, tables.unary > -penalty))
         self.sizes = np.array([domain.bit_count() for domain in self.domains])
         self.watchers: list[list[int]] = [[] for _ in self.domains]
         for index, constraint in enumerate(self.constraints):
@@ -87,6 +74,9 @@ class _Search:
             del queue[index]
         return True
 
+    def begin(self) -> bool:
+        return all(self.domains) and self.propagate(list(range(len(self.constraints))))
+
     def best_state(self, variable: int, preference: np.ndarray) -> int:
         states = (k for k in range(preference.shape[1]) if self.domains[variable] >> k & 1)
         return max(states, key=preference[variable].__getitem__)
@@ -111,13 +101,13 @@ class _Search:
         return True
 
 
-def find_feasible(graph: Graph, merged: Merged, preference: np.ndarray, penalty: float) -> Outcome:
+def find_feasible(tables: Tables, preference: np.ndarray, penalty: float) -> Outcome:
     """Search, trying each variable's states in descending order of the (N, K) `preference`.
 
     A score that lies `penalty` or more below the best of its factor counts as forbidden.
     """
-    search = _Search(graph, merged, penalty)
-    if not all(search.domains) or not search.propagate(list(range(len(search.constraints)))):
+    search = _Search(tables, penalty)
+    if not search.begin():
         return Outcome(None, True)
     rng = np.random.default_rng(0)
     for restart in itertools.count(1):
@@ -130,3 +120,34 @@ def find_feasible(graph: Graph, merged: Merged, preference: np.ndarray, penalty:
         return Outcome(None, found is False)
     labels = [search.best_state(variable, preference) for variable in range(len(preference))]
     return Outcome(np.array(labels, np.int32), True)
+
+
+def propagated(tables: Tables) -> Tables:
+    """With -inf for each state that a hard constraint cannot support."""
+    search, states = _Search(tables, np.inf), range(tables.unary.shape[1])
+    domains = search.domains if search.begin() else [0] * len(search.domains)
+    is_left = np.array([[domain >> k & 1 for k in states] for domain in domains], bool)
+    return replace(
+        tables, unary=np.where(is_left.reshape(tables.unary.shape), tables.unary, -np.inf)
+    )
+
+
+class Backtracking(Method):
+    """For when every labelling so far breaks a hard constraint, or pays a penalty for one."""
+
+    name = "backtracking"
+
+    def suits(self, contest: Contest) -> bool:
+        return contest.labels is not None and contest.tables.worst(contest.labels) <= contest.floor
+
+    def run(self, contest: Contest) -> None:
+        tables = contest.tables
+        preference = np.arange(tables.unary.shape[1])[None] == np.c_[contest.labels]
+        for penalty in (-contest.floor, np.inf)[: 1 + (contest.score == -np.inf)]:
+            outcome = find_feasible(tables, preference.astype(float), penalty)
+            if outcome.labels is not None:
+                contest.candidates.append(outcome.labels)
+                contest.offer(outcome.labels, self.name)
+            if outcome.labels is not None or not outcome.is_proof:
+                return
+            contest.tighten(-penalty)

@@ -218,7 +218,8 @@ class BaseCRF(BaseEstimator):
         offset = self._per_state(-self.temperature * np.log(weights) * (costs is None), [0])
         encoded = self._over_states(encoded)
         masks, inputs = list(map(plain_labels, encoded)), [x | {"offset": offset} for x in inputs]
-        data = dataset(graphs, inputs, encoded, sample_weight, pad_inputs=True)
+        examples = zip(*map(tags.without_idle_edges, graphs, inputs, encoded), strict=True)
+        data = dataset(next(examples), next(examples), encoded, sample_weight, pad_inputs=True)
         start = self._starting_params(self._zero_params(graphs[0], inputs[0]), previous, inputs)
         if (kept := self._trained_pairs(rows, masks)) is not None and previous is not None:
             kept |= start[UNARY] != 0

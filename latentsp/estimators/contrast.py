@@ -13,10 +13,13 @@ from latentsp.graphs.graph import UNARY, Graph
 
 
 def potts_model(params: dict, x: dict) -> dict:
-    """For each group, a weight for agreeing that is linear in the edges' features."""
+    """For each group, a weight for agreeing that is linear in the edges' features.
+
+    Its second feature, the similarity of the two ends, counts once even at zero weights.
+    """
     potentials = pairwise_model({name: params[name] for name in (UNARY, "bias")}, x)
     for name in sorted(x.keys() - {UNARY, "offset"}):
-        potentials[name] = Potts(weights := x[name] @ params[name])
+        potentials[name] = Potts(weights := x[name] @ params[name] + x[name][:, 1])
         if "forbidden" in params:
             agree = jnp.eye(len(params["bias"]), dtype=weights.dtype)
             potentials[name] = weights[:, None, None] * agree[None] + params["forbidden"][None]
@@ -82,5 +85,5 @@ class ContrastCRF(BaseCRF):
     def _transitions(self) -> np.ndarray:
         if not self._is_potts:
             return super()._transitions()
-        weights = [w.sum() for name, w in self.params_.items() if name not in (UNARY, "bias")]
+        weights = [1 + w.sum() for name, w in self.params_.items() if name not in (UNARY, "bias")]
         return np.mean(weights) * np.eye(self._num_states)

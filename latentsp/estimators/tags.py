@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from latentsp.estimators import labels as labelling
+from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import Graph
 from latentsp.model.evidence import check_evidence
 from latentsp.model.shares import Shares
@@ -55,3 +56,14 @@ def encode(examples: Sequence, classes: np.ndarray, graphs: list[Graph], name: s
             what = f"example {index}"
             encoded[index] = check_evidence(graph, _as_shares(labels, classes, graph, what), what)
     return encoded
+
+
+def without_idle_edges(graph: Graph, inputs: dict, labels: Any) -> tuple[Graph, dict]:
+    """Tags alone train no edges, or those would learn to give a whole example one of its tags.
+
+    Each tag would still have its share in expectation.
+    """
+    if not (isinstance(labels, Shares) and (labels.labels == labels.labels[:1]).all()):
+        return graph, inputs
+    loose = factor_graph(graph.num_states, {name: rows[:0] for name, rows in graph.scopes.items()})
+    return loose, inputs | {name: inputs[name][:0] for name in graph.groups if name in inputs}

@@ -106,6 +106,9 @@ class _ByDistance(Factor):
         across = functools.partial(_across, ring, entries)
         return jax.vmap(across, 1, 1)(incoming[:, ::-1])
 
+    def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
+        return _across(MaxPlus(), entries[None], given[None])[0]
+
     def _kernel(self, form: Form, port: int) -> Kernel:
         return _BandKernel()
 

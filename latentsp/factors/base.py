@@ -15,7 +15,7 @@ from jax import Array
 
 from latentsp.core.arrays import resize
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, PerFactor
-from latentsp.core.semirings import LogDomain, Semiring, finite
+from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, finite
 from latentsp.factors.constraints import AllowedTuples, Constraint
 from latentsp.factors.kernels import FactorByFactor, Kernel, SlotBySlot
 from latentsp.graphs.skeleton import Form
@@ -63,6 +63,14 @@ class Factor:
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
         """μ: for each slot and state, the total of the entry times the other slots' messages."""
         raise NotImplementedError
+
+    def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
+        """For pairs at temperature 0: μ at one end, if the other is `given` (states, factors).
+
+        `entries` is (entries, factors or 1), and `is_first` says which end is given.
+        """
+        mu = self._messages(MaxPlus(), entries.T, jnp.stack([given.T] * 2, 1))
+        return jnp.where(is_first, mu[:, 1], mu[:, 0]).T
 
     def _total(self, ring: Semiring, entries: Entries, incoming: Incoming) -> PerFactor:
         """The total over all joint states. Its gradient is the factor's belief."""

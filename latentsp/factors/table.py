@@ -12,7 +12,7 @@ from latentsp.core.arrays import at_slots, at_step, namespace, resize
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, OfSlots, PerFactor, Scalar
 from latentsp.core.numerics import MAX_UNROLLED
 from latentsp.core.pytree import pytree, static
-from latentsp.core.semirings import LogDomain, Semiring, softmax
+from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, softmax
 from latentsp.factors.base import Factor, resize_states
 from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Child, Form, Port
@@ -157,6 +157,12 @@ class Table(Factor):
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
         return jnp.hstack([self._toward(p, ring, entries, incoming) for p in self.form.ports])
+
+    def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
+        table = entries.reshape(*self.form.shape, -1)
+        return MaxPlus().total(
+            (given[:, None] + jnp.where(is_first, table, table.swapaxes(0, 1)))[None], 1
+        )[0]
 
     def _joint(self, entries: Entries, incoming: Incoming) -> Entries:
         """θ_p + Σ λ."""

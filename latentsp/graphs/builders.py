@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,9 @@ from latentsp.graphs.graph import Graph
 from latentsp.graphs.validation import check_groups, check_num_states
 
 MAX_CACHED_VARIABLES = 20_000
+LEAST_WAVEFRONT = (
+    32  # pixels on a side; smaller grids are decoded like any graph, and share programs
+)
 
 
 def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None = None) -> Graph:
@@ -106,4 +110,6 @@ def _build_lattice(shape: tuple[int, ...], num_states: int, neighbours: int | No
         *slices, row, column = np.indices(shape)
         colours = (2 * (row % 2) + (column + sum(slices)) % 2).ravel()
     scopes = {name: np.stack(pairs[name], -1).reshape(-1, 2) for name in sorted(pairs)}
-    return _build(np.full(pixel.size, num_states, np.int32), scopes, num_states, colours)
+    graph = _build(np.full(pixel.size, num_states, np.int32), scopes, num_states, colours)
+    has_wavefront = neighbours == 4 and len(shape) == 2 and min(shape) >= LEAST_WAVEFRONT
+    return replace(graph, lattice=shape) if has_wavefront else graph

@@ -93,6 +93,7 @@ class Graph:
     # Not derived: it is solved exactly, whatever the counting numbers. Its `rank` is then the
     # reverse of an order of elimination, as a forest's always is.
     is_junction_tree: bool = static(default=False)
+    lattice: Axes = static(default=())  # (height, width), if it is a large 4-neighbour grid
 
     @property
     def is_exact(self) -> bool:

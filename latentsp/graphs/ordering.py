@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 Neighbours = dict[int, set[int]]
-ATTEMPTS = 20
+ATTEMPTS, MAX_FILLED_DEGREE = 20, 40
 CHEAP = 2**22  # entries; an order this good is not worth improving
 HOPELESS = 500  # variables still left when the quick heuristic passes the limit
 
@@ -97,6 +97,22 @@ def narrowest_order(scopes: Iterable[tuple[int, ...]], counts: list[int], limit:
     if min(len(graph) - len(order.variables) for order in orders) <= HOPELESS:
         orders.append(_greedy(graph, counts, (), math.inf, _fill, largest))
     return min(orders, key=lambda o: (len(o.variables) < len(graph), o.width, o.entries))
+
+
+def complete_order(graph: Neighbours, counts: list[int]) -> Order:
+    """By minimum fill, however wide. Once tables are hopeless, the rest go by their degree."""
+
+    def cost(neighbours: Neighbours, variable: int) -> float:
+        degree = len(neighbours[variable])
+        return _fill(neighbours, variable) if degree <= MAX_FILLED_DEGREE else degree**2
+
+    order = _greedy(graph, counts, (), math.inf, cost, 2.0**100)
+    if order.entries > CHEAP:
+        places = _swept(graph)
+        swept = _greedy(graph, counts, (), order.entries, lambda _, v: places[v], 2.0**100)
+        order = swept if len(swept.variables) == len(graph) and swept.entries <= 2**25 else order
+    rest = sorted(graph.keys() - set(order.variables), key=lambda v: len(graph[v]))
+    return order._replace(variables=order.variables + rest)
 
 
 def choose_order(

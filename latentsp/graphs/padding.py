@@ -63,6 +63,7 @@ _KINDS = {
     "is_chain": "is not a chain, and `like` is",
     "is_ragged": "has variables with fewer states than others, and `like` has none",
     "is_junction_tree": "is a junction tree, and `like` is not",
+    "lattice": "is not the grid that `like` is; pad `like` with another graph first",
     "factors": "has factors in a group in which `like` has none",
     "layers": "has inner regions in a group in which `like` has none",
 }
@@ -107,6 +108,7 @@ def _pad(graphs: list[Graph]) -> list[Graph]:
         "layers": tuple(sizes),
         "is_forest": all(graph.is_forest for graph in graphs),
         "is_junction_tree": is_junction_tree,
+        "lattice": graphs[0].lattice if len({graph.lattice for graph in graphs}) == 1 else (),
         "is_chain": all(g.is_chain and set(g.groups) == set(names) for g in graphs),
         "is_ragged": any(graph.is_ragged or graph.max_states < max_states for graph in graphs),
     }

@@ -157,7 +157,7 @@ def _graph(fields: dict[str, Any], like: Graph) -> Graph:
     same = jax.tree.map(np.array_equal, fields, {name: getattr(like, name) for name in fields})
     if jax.tree.all(same):
         return like
-    return laid_out_again(dataclasses.replace(like, skeleton=None, **fields))  # type: ignore[arg-type]
+    return laid_out_again(dataclasses.replace(like, skeleton=None, lattice=(), **fields))  # type: ignore[arg-type]
 
 
 def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:

@@ -32,7 +32,7 @@ from latentsp.model.evidence import (
     pad_labels,
 )
 from latentsp.model.shares import Shares
-from latentsp.queries.decode import decoding
+from latentsp.queries.relaxation import decoding
 
 
 def predict(
