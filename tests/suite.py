@@ -11,6 +11,7 @@ from oracles import Model, approx, assert_trees_close, dot, slope
 from scipy import special
 
 import latentsp as lsp
+from latentsp.algorithms.contest import Method
 from latentsp.algorithms.junction import JunctionTree
 from latentsp.algorithms.settings import check_settings
 from latentsp.learning.criteria import NO_MESSAGES, Example
@@ -18,6 +19,7 @@ from latentsp.model.messages import Messages
 from latentsp.model.potentials import check_potentials
 from latentsp.queries.dispatch import ask
 from latentsp.queries.infer import inference
+from latentsp.queries.portfolio import Question, by_portfolio, methods_for
 from latentsp.queries.relaxation import decoding
 
 TREES = {2: [(0, 1), (2, 1), (1, 3), (4, 3)], 3: [(0, 1, 2), (4, 2, 3)]}
@@ -92,6 +94,26 @@ def check_algorithm(algorithm, make, solver, error):
         assert best.score == approx(scores[tuple(best.labels)], **close)
         assert best.bound >= scores.max() and (best.optimal or error)
         assert not best.optimal or best.score == approx(scores.max(), **close)
+
+
+def check_method(method, graph, model, is_exact=False):
+    """A method on the host, after a poor start: its score is true, and so is any bound or proof."""
+
+    class Start(Method):
+        def run(self, contest):
+            contest.offer(contest.tables.unary.argmax(1), "start")
+
+    potentials = check_potentials(graph, model.potentials)
+    question = Question(graph, potentials, None, check_settings(graph, 1.0, None, lsp.Solver()))
+    with np.errstate(all="ignore"):
+        methods = [Start(), *(m for m in methods_for(question) if type(m) is method)]
+        best = by_portfolio(question, None, 0, lambda _: methods)
+    scores = model.scores()
+    close = {"abs": 1e-6 * model.scale(), "rel": 1e-6}
+    assert best.score == approx(scores[tuple(best.labels)], **close) and best.bound >= scores.max()
+    assert best.optimal or not is_exact or scores.max() == -np.inf
+    assert not best.optimal or best.score == approx(scores.max(), **close)
+    return bool(best.score == approx(scores.max(), **close))
 
 
 def check_adjoint(algorithm, make, solver):

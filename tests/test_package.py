@@ -9,21 +9,20 @@ from pathlib import Path
 
 import latentsp as lsp
 from latentsp import estimators
-from latentsp.learning import fit, losses, trainer
-from latentsp.queries import decode, exact, infer, sample
 
 LAYERS = [
     *("core", "graphs", "factors", "model", "algorithms", "queries"),
     *("data", "learning", "io", "estimators", "plots", "cli"),
 ]
 RESULTS = [
-    infer.Inference,
-    decode.Decoding,
-    exact.Exact,
-    sample.Labelling,
-    losses.LossInfo,
-    fit.Fit,
-    trainer.StepInfo,
+    lsp.Inference,
+    lsp.Decoding,
+    lsp.Exact,
+    lsp.Labelling,
+    lsp.LossInfo,
+    lsp.Fit,
+    lsp.StepInfo,
+    lsp.Estimate,
 ]
 
 
@@ -64,7 +63,9 @@ def public_interface():
             value = getattr(module, name)
             if value is lsp.Status:
                 yield "Status: " + ", ".join(f"{s.name}={s.value}" for s in value)
-            elif value in (lsp.Graph, lsp.StatusWarning):
+            elif value in RESULTS:
+                continue
+            elif value in (lsp.Graph, lsp.StatusWarning, lsp.Dataset, lsp.Messages, lsp.TrainState):
                 yield name
             else:
                 yield describe(name, value)

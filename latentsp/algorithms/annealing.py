@@ -74,7 +74,7 @@ class Annealing(Method):
         return self.make_model()
 
     def suits(self, contest: Contest) -> bool:
-        if not contest.can_be_listed:
+        if not contest.is_worth_listing:
             return False
         forms = (family.form for family in self.model.skeleton.families)
         return not any(form.is_wide or form.regions for form in forms)
@@ -83,12 +83,11 @@ class Annealing(Method):
         model, tables = self.model, contest.tables
         assert (schedule := model.skeleton.schedule) is not None
         # A hard constraint costs a few ordinary scores, so that the chains can cross it while hot.
-        floor = -SOFTENED * tables.typical_gap
-        entries = tuple(
-            np.where(x > contest.floor, x, np.minimum(floor, x[x > contest.floor].min(initial=0)))
-            for x in model.scores.entries
-        )
-        model = replace(model, scores=replace(model.scores, entries=entries))
+        floor, entries = -SOFTENED * tables.typical_gap, []
+        for x in model.scores.entries:
+            is_soft = x > -contest.penalty
+            entries.append(np.where(is_soft, x, x[is_soft].min(initial=floor)))
+        model = replace(model, scores=replace(model.scores, entries=tuple(entries)))
         spread = tables.typical_gap * np.sqrt(model.skeleton.degrees.sum() / len(tables.counts))
         work = CHAINS * schedule.owners.size * model.nodes.shape[1]
         labels = np.tile(model.nodes.argmax(1).astype(np.int32)[:, None], CHAINS)

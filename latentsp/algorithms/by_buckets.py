@@ -47,7 +47,7 @@ class Eliminating(Method):
     name = "elimination"
 
     def suits(self, contest: Contest) -> bool:
-        return contest.can_be_listed and contest.order.entries <= MAX_EXACT_ENTRIES
+        return contest.is_worth_listing and contest.order.entries <= MAX_EXACT_ENTRIES
 
     def run(self, contest: Contest) -> None:
         buckets, forced, fixed = whole(
@@ -66,7 +66,7 @@ class MiniBuckets(Method):
         buckets, forced, fixed = whole(
             tables, contest.is_free, contest.order.variables, CLUSTER_ENTRIES
         )
-        margin = ROUNDING * -contest.floor * len(forced)
+        margin = ROUNDING * tables.largest_gap() * len(forced)
         for _ in range(int(np.clip(ROUNDS_WORK / max(buckets.work, 1) / 3, 1, ROUNDS))):
             contest.tighten((buckets.upward(0) + fixed) * (1 - ROUNDING) + margin)
             contest.candidates.append(_solved(buckets, forced, contest.floor))

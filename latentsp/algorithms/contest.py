@@ -13,7 +13,9 @@ from latentsp.model.tables import Tables
 
 # Beyond these, a model is too large to be taken factor by factor in Python.
 MAX_FACTORS, MAX_ENTRIES = 200_000, 2**24
-FORBIDDEN = 1e4  # typical gaps: what a search pays for breaking a hard constraint
+MAX_DEFAULT_VARIABLES = 5000  # and beyond this, only if the caller gives it time
+PENALTY, WIDEST = 1e3, 1e8  # in typical gaps; the latter is the most that counts as ordinary
+FORBIDDEN = 1e3  # times the largest ordinary gap: what a search pays for a hard constraint
 
 
 @dataclass
@@ -54,6 +56,11 @@ class Contest:
         size = self.tables.num_factors + len(self.tables.counts)
         return size <= MAX_FACTORS and self.tables.num_entries <= MAX_ENTRIES
 
+    @property
+    def is_worth_listing(self) -> bool:
+        is_small = len(self.tables.counts) <= MAX_DEFAULT_VARIABLES
+        return self.can_be_listed and (is_small or self.deadline is not None)
+
     @functools.cached_property
     def is_free(self) -> np.ndarray:
         """(N,) whether the evidence leaves a variable a choice."""
@@ -73,8 +80,14 @@ class Contest:
         return complete_order(self.neighbours, self.tables.counts.tolist())
 
     @property
+    def penalty(self) -> float:
+        """A gap that probably stands for a hard constraint."""
+        return PENALTY * self.tables.typical_gap
+
+    @functools.cached_property
     def floor(self) -> float:
-        return -FORBIDDEN * self.tables.typical_gap
+        """A score below what the ordinary ones can make up, yet not so low as to round them away."""
+        return -FORBIDDEN * self.tables.largest_gap(WIDEST * self.tables.typical_gap)
 
 
 class Method:
@@ -83,7 +96,7 @@ class Method:
     name: ClassVar[str]
 
     def suits(self, contest: Contest) -> bool:
-        return contest.can_be_listed
+        return contest.is_worth_listing
 
     def run(self, contest: Contest) -> None:
         raise NotImplementedError

@@ -10,6 +10,7 @@ from latentsp.algorithms.contest import Contest, Method
 from latentsp.model.tables import Tables
 
 MAX_CAPACITY, MAX_REFINEMENTS, MAX_CYCLES = 2**29, 40, 5
+MAX_EXPANDED = 10**6  # pairs times states, for the default effort
 
 
 class Network(NamedTuple):
@@ -54,8 +55,6 @@ class Network(NamedTuple):
     def _capacities(self) -> sparse.csr_array:
         """From the source, node N, to the sink. A variable in state 1 is on the sink's side."""
         size, unequal = len(self.switch), np.maximum(self.unequal, 0)
-        # More than all of a variable's pairs together decides its state as surely as any penalty.
-        reach = np.bincount(self.pairs.ravel(), np.repeat(unequal.max(1, initial=0), 2), size)
         every, costs_one = np.arange(size, dtype=np.int32), self.switch > 0
         tails = np.concatenate(
             [self.pairs[:, 0], self.pairs[:, 1], np.where(costs_one, size, every)]
@@ -63,10 +62,7 @@ class Network(NamedTuple):
         heads = np.concatenate(
             [self.pairs[:, 1], self.pairs[:, 0], np.where(costs_one, every, size + 1)]
         )
-        terminal = np.minimum(
-            abs(self.switch), 1.01 * reach + (reach == 0) * np.median(reach + 1e-30)
-        )
-        values = np.concatenate([unequal[:, 0], unequal[:, 1], terminal])
+        values = np.concatenate([unequal[:, 0], unequal[:, 1], abs(self.switch)])
         values = np.where(values < np.inf, values, 2 * values[values < np.inf].sum() + 1)
         return sparse.csr_array((values, (tails, heads)), (size + 2, size + 2))
 
@@ -77,7 +73,9 @@ class Network(NamedTuple):
         the real capacities is the gap. While it matters, the rest is solved again in finer units.
         """
         spare, source = self._capacities(), len(self.switch)
-        gap, total = spare.data.max(initial=0), 0.0
+        # A first guess at the most that one edge has to carry. The second round knows a true limit.
+        sizes = np.append(self.unequal, self.switch)
+        gap, total = 4 * abs(sizes[abs(sizes) < np.inf]).max(initial=1e-30), 0.0
         for _ in range(MAX_REFINEMENTS):
             unit = 2 * gap / MAX_CAPACITY or 1.0
             whole = spare.copy()
@@ -125,7 +123,8 @@ class Expansion(Method):
 
     def suits(self, contest: Contest) -> bool:
         tables = contest.tables
-        return _is_pairwise(tables) and tables.unary.shape[1] > 2 and contest.score > -np.inf
+        is_cheap = tables.num_factors * tables.unary.shape[1] <= MAX_EXPANDED or contest.deadline
+        return bool(is_cheap and _is_pairwise(tables) and contest.score > -np.inf)
 
     def run(self, contest: Contest) -> None:
         tables = contest.tables

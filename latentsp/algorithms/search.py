@@ -138,12 +138,14 @@ class Backtracking(Method):
     name = "backtracking"
 
     def suits(self, contest: Contest) -> bool:
-        return contest.labels is not None and contest.tables.worst(contest.labels) <= contest.floor
+        return (
+            contest.labels is not None and contest.tables.worst(contest.labels) <= -contest.penalty
+        )
 
     def run(self, contest: Contest) -> None:
         tables = contest.tables
         preference = np.arange(tables.unary.shape[1])[None] == np.c_[contest.labels]
-        for penalty in (-contest.floor, np.inf)[: 1 + (contest.score == -np.inf)]:
+        for penalty in (contest.penalty, np.inf)[: 1 + (contest.score == -np.inf)]:
             outcome = find_feasible(tables, preference.astype(float), penalty)
             if outcome.labels is not None:
                 contest.candidates.append(outcome.labels)

@@ -30,7 +30,7 @@ from latentsp.graphs.graph import Graph
 from latentsp.model.model import Model
 
 BLOCK = 3  # round trips between two roundings
-STALL = 3  # tolerances, as a share of the dual, that a block must gain
+STALL = 1  # tolerances, as a share of the dual, that a block must gain
 FLOOR = 10  # times the largest ordinary gap; a lower score would round its messages away
 
 
@@ -42,6 +42,7 @@ class _Grid(NamedTuple):
 
 class _Pass(NamedTuple):
     is_down: Scalar
+    has_turned: Scalar  # the pass before went the other way
     is_rounding: Scalar  # it fixes each pixel given those before it, and changes no message
     is_last: Scalar  # it stores what each pixel gave its edges, in place of the messages
 
@@ -49,9 +50,7 @@ class _Pass(NamedTuple):
 class _Run(NamedTuple):
     number: Scalar  # of the next pass
     last: Scalar  # that of the last one
-    stored: (
-        Array  # (diagonals, 2, states, rows) the messages from the side that the next pass goes to
-    )
+    stored: Array  # (diagonals, 2, states, rows) the last pass's messages, in its order
     labels: Array  # (diagonals, rows) the best so far
     score: Scalar
     duals: Array  # after the last pass, and at the last rounding
@@ -129,11 +128,14 @@ class Wavefront(BlockDescent):
             for x, f in zip(joined, model.skeleton.families, strict=True)
         )
 
-    def _step(self, grid: _Grid, how: _Pass, carry: tuple, number: Scalar) -> tuple[tuple, tuple]:
-        """One diagonal. Its outputs are its best states, and its terms of the dual or the score."""
-        (stored, behind), (height, width) = carry, self.shape
-        diagonal = jnp.where(how.is_down, number, len(stored) - 1 - number)
-        ahead, own = at_step((stored, grid.unary), diagonal)
+    def _step(
+        self, grid: _Grid, how: _Pass, stored: Array, behind: Array, number: Scalar
+    ) -> tuple[Array, tuple]:
+        """One diagonal. It outputs what to store, its best states, and its terms of the total."""
+        (height, width), opposite = self.shape, len(stored) - 1 - number
+        diagonal = jnp.where(how.is_down, number, opposite)
+        ahead = at_step(stored, jnp.where(how.has_turned, opposite, number))
+        own = at_step(grid.unary, diagonal)
         own += behind[0] + behind[1]
         total = own + ahead[0] + ahead[1]
         best = lax.argmax(total, 0, jnp.int32)
@@ -154,21 +156,18 @@ class Wavefront(BlockDescent):
         tops = largest(messages, 1)
         messages -= finite(tops)
         kept = jnp.where(how.is_last, given, jnp.where(how.is_rounding, ahead, behind))
-        stored = lax.dynamic_update_index_in_dim(stored, kept, diagonal, 0)
         terms = tops[0, 0] + tops[1, 0] + jnp.where(is_inside, top[0], 0)
-        return (stored, jnp.stack([messages[0], _moved(messages[1], onward)])), (best, terms)
+        return jnp.stack([messages[0], _moved(messages[1], onward)]), (kept, best, terms)
 
     def _one_pass(self, grid: _Grid, solver: Solver, run: _Run) -> _Run:
         """Some round trips and a rounding make a block. One more round trip closes the run."""
         turn, is_last = run.number % (2 * BLOCK + 1), run.number == run.last
-        how = _Pass(turn % 2 == 0, turn == 2 * BLOCK, is_last)
-        start, numbers = (
-            (run.stored, jnp.zeros_like(run.stored[0])),
-            jnp.arange(len(run.stored), dtype=jnp.int32),
+        how = _Pass(turn % 2 == 0, turn > 0, turn == 2 * BLOCK, is_last)
+        step, numbers = (
+            functools.partial(self._step, grid, how, run.stored),
+            np.arange(len(run.stored), dtype=np.int32),
         )
-        (stored, _), (labels, terms) = loops.scan(
-            functools.partial(self._step, grid, how), start, numbers
-        )
+        stored, labels, terms = loops.scan(step, jnp.zeros_like(run.stored[0]), numbers)[1]
         total, (dual, earlier) = terms.sum(), run.duals
         improves = how.is_rounding & ((total > run.score) | (run.score == -jnp.inf))
         labels, score = select(improves, (labels, total), (run.labels, run.score))
@@ -205,7 +204,9 @@ class Wavefront(BlockDescent):
         one_pass = functools.partial(self._one_pass, grid, problem.solver)
         run = loops.while_loop(lambda run: run.number <= run.last, one_pass, start)
         labels = resize(self._unskewed(run.labels).ravel(), model.nodes.shape[:1])
-        dual, excess, is_tight = bound.certificate(model, self._messages(mild, run.stored), labels)
+        dual, excess, is_tight = bound.certificate(
+            model, self._messages(mild, run.stored[::-1]), labels
+        )
         return Best(
             labels,
             dual,

@@ -15,10 +15,17 @@ from latentsp.cli import output, solve
 from latentsp.core.status import StatusWarning
 from latentsp.model.counting import NAMES
 
-EXIT_CODES = {"exact": 0, "bounded": 0, "infeasible": 3, "unconverged": 4, "no labelling found": 4}
+EXIT_CODES = {
+    "exact": 0,
+    "bounded": 0,
+    "infeasible": 3,
+    "unconverged": 4,
+    "no labelling found": 4,
+    "interrupted": 130,
+}
 EXIT_HELP = (
     "exit codes: 0 answered; 1 bad input; 2 bad usage; 3 infeasible; 4 unconverged or no "
-    "labelling found"
+    "labelling found; 130 interrupted"
 )
 
 
@@ -51,9 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=list(output.FORMATS), default="text", help="default: %(default)s")
     add(
         "--method",
-        choices=["auto", "exact", "messages"],
+        choices=["auto", "exact", "messages", "buckets"],
         default="auto",
-        help="default: exact if it fits",
+        help="default: exact if it fits; buckets is for marginals and partition",
     )
     add(
         "--max-memory",
@@ -62,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GIB",
         help="for exact answers; default: %(default)s",
     )
+    add("--seconds", type=float, metavar="S", help="search this long for the best labelling")
+    add("--seed", type=int, default=0, help="of that search; default: %(default)s")
     add("--counting", choices=NAMES, default="trw", help="default: %(default)s")
     add(
         "--max-sweeps",
@@ -126,6 +135,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.command == "solve":
         if (options.task == "marginal-map") != bool(options.query):
             parser.error("--task marginal-map and --query go together")
+        if options.method == "buckets" and options.task not in ("marginals", "partition"):
+            parser.error("--method buckets is for --task marginals or partition")
         if not 0 < options.max_memory < float("inf"):
             parser.error("--max-memory must be a positive number")
     try:

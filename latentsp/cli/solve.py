@@ -1,6 +1,7 @@
 """Answer a question about a UAI model, exactly if that fits."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from latentsp.io.uai_queries import read_evidence, read_query
 from latentsp.queries.decode import decode
 from latentsp.queries.exact import plan_elimination
 from latentsp.queries.infer import infer
+from latentsp.queries.mini_buckets import mini_buckets
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Answer:
     """Scores and bounds are natural logarithms."""
 
     method: str
-    quality: str  # exact, bounded, unconverged, infeasible, or no labelling found
+    quality: str  # exact, bounded, unconverged, interrupted, infeasible, or no labelling found
     log_partition: float | None = None
     marginals: np.ndarray | None = None
     labels: np.ndarray | None = None
@@ -84,21 +86,44 @@ def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
             np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None
         )
     else:
-        best = decode(*model, hidden=question.hidden, solver=solver)
+        best = decode(
+            *model,
+            hidden=question.hidden,
+            solver=solver,
+            seconds=options.seconds,
+            seed=options.seed,
+        )
         status, is_exact = best.status, bool(best.optimal)
-        answer = Answer("message passing and rounding", "", labels=np.asarray(best.labels))
+        answer = Answer(best.method, "", labels=np.asarray(best.labels))
         answer.score, answer.bound = float(best.score), float(best.bound)
     if status == Status.INFEASIBLE:
         return Answer(answer.method, "infeasible")
     if status == Status.NO_LABELLING:
         return Answer(answer.method, "no labelling found", bound=answer.bound)
     answer.quality = "unconverged" if status != Status.OK else "exact" if is_exact else "bounded"
+    answer.quality = "interrupted" if status == Status.INTERRUPTED else answer.quality
     return answer
+
+
+def _by_buckets(question: Question) -> Answer:
+    found = mini_buckets(question.graph, question.potentials, question.evidence)
+    if found.status == Status.INFEASIBLE:
+        return Answer("mini-buckets", "infeasible")
+    marginals, bound = (
+        found.marginals[UNARY] if question.task == "marginals" else None,
+        float(found.bound),
+    )
+    return Answer(
+        "mini-buckets", "exact" if found.is_exact else "bounded", bound, marginals, bound=bound
+    )
 
 
 def answer(
     question: Question, options: argparse.Namespace, announce: Callable[[str], None]
 ) -> Answer:
+    if options.method == "buckets":
+        announce("matching mini-buckets")
+        return _by_buckets(question)
     if options.method != "messages":
         try:
             announce("choosing an elimination order")
@@ -109,5 +134,12 @@ def answer(
         except TooLargeError:
             if options.method == "exact":
                 raise
-    announce("passing messages")
-    return _by_messages(question, options)
+    is_sum = question.task in ("marginals", "partition")
+    announce("passing messages" if is_sum else "searching; Ctrl-C prints the best so far")
+    found = _by_messages(question, options)
+    if options.method == "auto" and is_sum and found.bound is not None:
+        with contextlib.suppress(TooLargeError):
+            announce("matching mini-buckets")
+            other = _by_buckets(question)
+            return other if other.bound is None or other.bound < found.bound else found
+    return found

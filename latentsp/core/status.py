@@ -48,7 +48,7 @@ _ADVICE = {
         "feature that varies little about a large value, start from smaller weights, or use "
         'float64; on a loopy graph, raise sweeps_per_step or the temperature, or try "uniform"'
     ),
-    Status.INTERRUPTED: "interrupted: this is the last finished step, and its state can resume",
+    Status.INTERRUPTED: "interrupted: this is the best labelling so far, or the last finished step",
     Status.NO_LABELLING: "no feasible labelling was found, although one may exist",
     Status.INFEASIBLE: "infeasible: the -inf scores and the evidence forbid every labelling",
     Status.NOT_FINITE: "the objective or its gradient is not finite: lower the learning rate",

@@ -95,6 +95,11 @@ class Tables:
         gaps = gaps[(gaps > 0) & (gaps < np.inf)]
         return float(np.median(gaps)) if gaps.size else 1.0
 
+    def largest_gap(self, limit: float = np.inf) -> float:
+        """Of those below `limit`, and at least the typical one."""
+        arrays = self.unary, *(part.entries for part in self.parts)
+        return max(self.typical_gap, *(-x[x > -limit].min(initial=0) for x in arrays))
+
     def raised_to(self, floor: float) -> "Tables":
         """With no factor's score below `floor`, so that a search can cross hard constraints."""
         parts = tuple(part.with_entries(np.maximum(part.entries, floor)) for part in self.parts)

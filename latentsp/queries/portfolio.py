@@ -55,7 +55,7 @@ class Relaxation(Method):
         graph, potentials, evidence, settings = self.question
         padded = to_host(graph) if graph.lattice else on_the_ladder(graph)
         asked = sweeps = settings.solver.max_sweeps
-        if contest.can_be_listed:
+        if contest.is_worth_listing:
             sweeps = np.int32(min(asked, max(MAX_SWEPT_ENTRIES / _work(padded), FEWEST_SWEEPS)))
         settings = replace(settings, solver=replace(settings.solver, max_sweeps=sweeps))
         result = decoding(padded, potentials, evidence, settings, None, repairs=False)
