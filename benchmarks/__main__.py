@@ -28,7 +28,7 @@ NAMES = [
         "shares_step",
         "volume",
     ),
-    *("uai_exact", "uai_marginals", "uai_map", "stereo", "large_grid", "scaling"),
+    *("uai_exact", "uai_marginals", "uai_map", "stereo", "grabcut", "large_grid", "scaling"),
 ]
 PREAMBLE = """# Figures
 

@@ -2,7 +2,7 @@
 
 288×384 pixels and 16 disparities. The data cost is the summed colour difference, capped at 60; the
 smoothness cost is 20 × min(|a − b|, 2). A pixel is wrong if it is not occluded and is off by more
-than 1. `decode` gets 300 sweeps.
+than 1. Times run from the costs to the labels, with the defaults.
 """
 
 from collections.abc import Iterator
@@ -23,17 +23,17 @@ def data_costs(pair: dict) -> np.ndarray:
     return np.stack([abs(left - image).sum(2).clip(max=60) for image in shifted], -1)
 
 
-def solve(costs: np.ndarray, solver: lsp.Solver) -> object:
+def solve(costs: np.ndarray) -> object:
     graph = lsp.grid(costs.shape[:2], LABELS)
     smoothness = dict.fromkeys(graph.scopes, lsp.TruncatedLinear(WEIGHT, cutoff=CUTOFF))
-    return lsp.decode(graph, {"unary": -costs.reshape(-1, LABELS), **smoothness}, solver=solver)
+    return lsp.decode(graph, {"unary": -costs.reshape(-1, LABELS), **smoothness})
 
 
 def run(context: Context) -> Iterator[str]:
     pair = context.load("middlebury/tsukuba.npz")
     costs, states = data_costs(pair), np.arange(LABELS)
     smooth = WEIGHT * np.minimum(abs(states[:, None] - states), CUTOFF)
-    best, seconds = timed(solve, costs, lsp.Solver(300))
+    best, seconds = timed(solve, costs)
     answers = {
         "latentsp": (np.asarray(best.labels).reshape(costs.shape[:2]), seconds),
         "alpha-expansion": timed(aexpansion_grid, costs, smooth),
@@ -52,7 +52,7 @@ def run(context: Context) -> Iterator[str]:
                 f"{energy:,.0f}",
                 f"{energy / -float(best.bound) - 1:.2%}",
                 f"{wrong:.2%}",
-                f"{seconds:.0f}",
+                f"{seconds:.1f}",
             ]
         )
     yield table(

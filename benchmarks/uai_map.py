@@ -1,29 +1,33 @@
 """UAI models: the best labelling.
 
 Scores are natural logarithms; a bound in bold is met, which proves the optimum. Our time includes
-compilation, and toulbar2 gets the same time, rounded up to a second. The table lists the MAP
-benchmark, the pedigrees and the examples that come with toulbar2.
+compilation, and toulbar2 gets the same time, rounded up to a second: with its defaults, and with
+its neighbourhood search (VNS), side by side on a core each. The table lists the MAP benchmark, the
+pedigrees and the examples that come with toulbar2. Each model is decoded in a new process.
 """
 
 import math
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import latentsp as lsp
-from benchmarks.harness import PEERS, Context, table, timed
-from benchmarks.uai_models import instances
+from benchmarks.harness import PEERS, Context, in_new_process, peak_memory, table, timed
+from benchmarks.uai_models import Instance, instances
 
 
 def toulbar2(
-    graph: lsp.Graph, potentials: dict, evidence: np.ndarray | None, seconds: float
+    graph: lsp.Graph, potentials: dict, evidence: np.ndarray | None, seconds: float, mode: list[str]
 ) -> float:
-    """The score, by our tables, of toulbar2's best labelling; NaN if it crashed."""
+    """The score, by our tables, of toulbar2's best labelling; NaN if it crashed or hung."""
     if evidence is not None:
         allowed = (evidence[:, None] < 0) | (evidence[:, None] == np.arange(graph.max_states))
         potentials = potentials | {"unary": np.where(allowed, potentials["unary"], -np.inf)}
@@ -38,8 +42,11 @@ def toulbar2(
             path,
             str(math.ceil(seconds)),
             Path(folder) / "labels",
+            *mode,
         ]
-        if subprocess.run(command, capture_output=True).returncode:
+        try:
+            subprocess.run(command, capture_output=True, check=True, timeout=2 * seconds + 10)
+        except subprocess.SubprocessError:
             return np.nan
         labels = np.array((Path(folder) / "labels").read_text().split(), int)
     if not labels.size:
@@ -51,33 +58,31 @@ def toulbar2(
     )
 
 
+def measure(instance: Instance) -> tuple:
+    warnings.simplefilter("ignore", lsp.StatusWarning)
+    best, seconds = timed(lsp.decode, *instance.read())
+    return jax.device_get(best), seconds, peak_memory()
+
+
 def run(context: Context) -> Iterator[str]:
-    rows, missing, infeasible, tried = [], [], [], 0
+    rows, matched, memory = [], np.zeros(2, int), 0
     for instance in instances(context.data):
-        model = instance.read()
         is_listed = instance.path.parent.name in ("map", "toulbar2")
-        is_listed |= instance.family in ("Pedigree", "linkage")
-        if not is_listed and all(np.isfinite(table).all() for table in model[1].values()):
+        if not is_listed and instance.family not in ("Pedigree", "linkage"):
             continue
-        best, seconds = timed(lsp.decode, *model)
-        tried += 1
-        if best.score == -np.inf:
-            (infeasible if best.status == lsp.Status.INFEASIBLE else missing).append(instance.name)
-        if is_listed:
-            bound = f"**{best.bound:.3f}**" if best.optimal else f"{best.bound:.3f}"
-            rows.append(
-                [
-                    instance.name,
-                    f"{best.score:.3f}",
-                    bound,
-                    f"{toulbar2(*model, seconds):.3f}",
-                    f"{seconds:.0f}",
-                ]
+        best, seconds, peak = in_new_process(measure, instance)
+        with ThreadPoolExecutor(2) as pool:
+            theirs = np.array(
+                list(pool.map(partial(toulbar2, *instance.read(), seconds), ([], ["vns"])))
             )
-        jax.clear_caches()
-    yield table(["model", "our score", "our bound", "toulbar2's score", "seconds"], rows)
+        matched, memory = matched + ~(best.score < theirs - 1e-3 * abs(theirs)), max(memory, peak)
+        bound = f"**{best.bound:.3f}**" if best.optimal else f"{best.bound:.3f}"
+        peers = ("failed" if np.isnan(score) else f"{score:.3f}" for score in theirs)
+        rows.append(
+            [instance.name, f"{best.score:.3f}", bound, best.method, *peers, f"{seconds:.0f}"]
+        )
+    yield table(["model", "our score", "our bound", "by", "toulbar2", "with VNS", "seconds"], rows)
     yield (
-        f"`decode` ran on these and on every other model with a hard constraint, {tried} in all. "
-        f"Proved infeasible: {', '.join(infeasible) or 'none'}. "
-        f"No labelling found: {', '.join(missing) or 'none'}."
+        f"To a thousandth of its score, we match or beat toulbar2 on {matched[0]} of {len(rows)}, "
+        f"and its VNS on {matched[1]}. The most memory that a process held is {memory / 1e9:.2f} GB."
     )

@@ -4,6 +4,7 @@ Every model with a valid published partition function, with the default solver. 
 over a family of the marginals' mean total-variation error, the seconds of a compiled call, and how
 many converged. A dash in place of an error means no published marginals, or NaN from PGMax.
 PGMax runs 200 sweeps with damping 0.5, on the pairwise models with one state count and no evidence.
+The second table compares `mini_buckets`, with its defaults, on the families with marginals.
 """
 
 from collections import defaultdict
@@ -34,7 +35,7 @@ def cell(runs: list[tuple]) -> str:
 
 def run(context: Context) -> Iterator[str]:
     results: dict = defaultdict(lambda: defaultdict(list))
-    holds, unconverged = [], []
+    holds, unconverged, compared = [], [], defaultdict(list)
     for instance in instances(context.data):
         if instance.log_partition is None:
             continue
@@ -52,6 +53,14 @@ def run(context: Context) -> Iterator[str]:
         )
         unconverged += [] if last.converged else [instance.name]
         if truth is not None:
+            estimate, seconds = timed(lsp.mini_buckets, *model)
+            compared[instance.family].append(
+                [
+                    *(error(r.marginals["unary"], truth) for r in (last, estimate)),
+                    *(r.bound - instance.log_partition for r in (last, estimate)),
+                    seconds,
+                ]
+            )
             for name in "uniform", "bethe":
                 result, seconds = timed(lsp.infer, *model, counting=name)
                 runs[name].append(
@@ -76,6 +85,18 @@ def run(context: Context) -> Iterator[str]:
     yield table(
         ["family", *columns],
         [[family, *(cell(runs[c]) for c in columns)] for family, runs in results.items()],
+    )
+    rows = ([name, *(f"{x:z.3f}" for x in np.mean(own, 0))] for name, own in compared.items())
+    yield table(
+        [
+            "family",
+            "error, trw",
+            "mini-buckets",
+            "bound above ln Z, trw",
+            "mini-buckets",
+            "seconds",
+        ],
+        rows,
     )
     yield (
         "The bound is finite and not below the truth, after one sweep and at the end, on "

@@ -34,6 +34,12 @@ def test_an_example_learns(name):
     assert runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]() > 0.85
 
 
+def test_a_photograph_is_cut_from_scribbles(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(ROOT / "examples/scribbles.py"))
+    assert names["best"].optimal and 0.05 < names["face"].mean() < 0.3
+
+
 def test_docstring_examples_hold():
     names = [module.name for module in pkgutil.walk_packages(lsp.__path__, "latentsp.")]
     results = [

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from latentsp.algorithms.contest import Contest, Method
 from latentsp.core.arrays import at_step, rows_at, set_at, take
-from latentsp.core.axes import Scalar
+from latentsp.core.axes import HostOrDevice, Scalar
 from latentsp.core.compiling import quick_jit
 from latentsp.core.numerics import largest, quick_exp
 from latentsp.graphs.skeleton import Port
@@ -83,7 +83,8 @@ class Annealing(Method):
         model, tables = self.model, contest.tables
         assert (schedule := model.skeleton.schedule) is not None
         # A hard constraint costs a few ordinary scores, so that the chains can cross it while hot.
-        floor, entries = -SOFTENED * tables.typical_gap, []
+        floor = -SOFTENED * tables.typical_gap
+        entries: list[HostOrDevice] = []
         for x in model.scores.entries:
             is_soft = x > -contest.penalty
             entries.append(np.where(is_soft, x, x[is_soft].min(initial=floor)))

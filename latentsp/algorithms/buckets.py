@@ -9,6 +9,7 @@ exact.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ CALL_COST = 1000  # entries that take as long as one call of NumPy with its book
 @dataclass(eq=False)
 class _Table:
     scope: Axes  # places in the order, ascending
-    values: np.ndarray = None  # type: ignore[assignment]
+    values: Any = None
     sender: "_Cluster | None" = None  # if it is a message
 
 
@@ -155,7 +156,7 @@ class Buckets:
                         share = temperature / len(self.buckets[child.scope[0]]) or 1
                         outside = share * marginal - _finite(table.values)
                         child.outside = (outside - _finite(outside.max()))[None]
-            found.append(sum(x - _finite(x.max()) for x in own) / len(own))
+            found.append(np.mean([x - _finite(x.max()) for x in own], 0))
         return found[::-1]
 
     def labelling(self, floor: float) -> list[int]:

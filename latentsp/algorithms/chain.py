@@ -94,7 +94,7 @@ def _leak(like: Array) -> float:
 
 
 @over_lanes
-def _both_ways(_: tuple, weights: Links) -> tuple[tuple[Array, Array], ...]:
+def _both_ways(_: tuple, weights: Links) -> tuple[tuple[Array, ...], ...]:
     """Normalised α and their totals, forwards and then backwards. The scale spares underflow."""
     scale = 2.0 ** range_of(weights.unary).doublings
 

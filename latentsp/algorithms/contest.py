@@ -86,7 +86,7 @@ class Contest:
 
     @functools.cached_property
     def floor(self) -> float:
-        """A score below what the ordinary ones can make up, yet not so low as to round them away."""
+        """Below what ordinary scores can make up, yet not so low as to round them away."""
         return -FORBIDDEN * self.tables.largest_gap(WIDEST * self.tables.typical_gap)
 
 

@@ -48,8 +48,8 @@ class Bounds(NamedTuple):
 
     def promised(self, nu: Array) -> Array:
         """The least that the multipliers add to a labelling within the bounds, for each size."""
-        limits = jnp.where(nu > 0, *(jnp.broadcast_to(x, nu.shape) for x in self[:2]))
-        return (nu * limits).sum(-1)
+        low, high = (jnp.broadcast_to(x, nu.shape) for x in (self.at_least, self.at_most))
+        return (nu * jnp.where(nu > 0, low, high)).sum(-1)
 
     def shares(self, beliefs: PerState) -> Array:
         return _dot(self.sizes, beliefs) / self.total

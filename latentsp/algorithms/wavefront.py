@@ -32,11 +32,12 @@ from latentsp.model.model import Model
 BLOCK = 3  # round trips between two roundings
 STALL = 1  # tolerances, as a share of the dual, that a block must gain
 FLOOR = 10  # times the largest ordinary gap; a lower score would round its messages away
+Pair = tuple[Array, ...]  # for the edges across, and down
 
 
 class _Grid(NamedTuple):
     unary: Array  # (diagonals, states, rows)
-    tables: tuple[Array, ...]  # across, and down
+    tables: Pair
     kinds: tuple[Factor, ...]
 
 
@@ -50,7 +51,7 @@ class _Pass(NamedTuple):
 class _Run(NamedTuple):
     number: Scalar  # of the next pass
     last: Scalar  # that of the last one
-    stored: Array  # (diagonals, 2, states, rows) the last pass's messages, in its order
+    stored: Pair  # (diagonals, states, rows) the last pass's messages, in its order
     labels: Array  # (diagonals, rows) the best so far
     score: Scalar
     duals: Array  # after the last pass, and at the last rounding
@@ -62,14 +63,12 @@ def _moved(x: Array, by: Scalar) -> Array:
     return lax.dynamic_slice_in_dim(jnp.pad(x, ((0, 0), (1, 1))), 1 - by, x.shape[1], 1)
 
 
-def _sent(grid: _Grid, is_down: Scalar, diagonal: Scalar, given: Array) -> Array:
-    """(2, states, rows): the messages along a diagonal's edges, given what its pixels give them."""
-    back, messages = 1 - is_down.astype(jnp.int32), []
-    for axis, (kind, tables) in enumerate(zip(grid.kinds, grid.tables, strict=True)):
-        entries = tables[0] if len(tables) == 1 else at_step(tables, diagonal - back)
-        entries = _moved(entries, back) if axis and len(tables) > 1 else entries
-        messages.append(kind._across(entries, given[axis], is_down))
-    return jnp.stack(messages)
+def _sent(grid: _Grid, axis: int, is_down: Scalar, diagonal: Scalar, given: Array) -> Array:
+    """(states, rows): the messages along a diagonal's edges, given what its pixels give them."""
+    tables, back = grid.tables[axis], 1 - is_down.astype(jnp.int32)
+    entries = tables[0] if len(tables) == 1 else at_step(tables, diagonal - back)
+    entries = _moved(entries, back) if axis and len(tables) > 1 else entries
+    return grid.kinds[axis]._across(entries, given, is_down)
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Wavefront(BlockDescent):
 
     @classmethod
     def on(cls, graph: Graph) -> "Wavefront":
-        places = {}
+        places: dict[str, tuple[int, int]] = {}
         for family, names in enumerate(graph.families):
             firsts = itertools.accumulate((graph.groups[name].size for name in names), initial=0)
             places |= {name: (family, first) for name, first in zip(names, firsts, strict=False)}
@@ -111,14 +110,14 @@ class Wavefront(BlockDescent):
             return entries[..., None]
         return self._skewed(entries[first : first + shape[0] * shape[1]].reshape(*shape, -1))
 
-    def _messages(self, model: Model, sent: Array) -> tuple[Incoming, ...]:
+    def _messages(self, model: Model, sent: Pair) -> tuple[Incoming, ...]:
         """λ, from what each pixel gave its edges above and to the left in a last pass upwards."""
         parts: list[dict] = [{} for _ in model.factors]
         for axis, (family, first) in enumerate(self.directions):
-            own = self._unskewed(sent[:, axis])[axis:, 1 - axis :].reshape(-1, sent.shape[2])
+            own = self._unskewed(sent[axis][::-1])[axis:, 1 - axis :].reshape(-1, sent[0].shape[1])
             _, kind, entries = model.factors[family]
             entries = entries if len(entries) == 1 else entries[first : first + len(own)]
-            returned = kind._across(entries.T, own.T, np.False_).T
+            returned = kind._across(entries.T, own.T, jnp.array(False)).T
             parts[family][first] = jnp.stack(
                 [jnp.where(returned > -jnp.inf, -finite(returned), returned), own], 1
             )
@@ -129,35 +128,40 @@ class Wavefront(BlockDescent):
         )
 
     def _step(
-        self, grid: _Grid, how: _Pass, stored: Array, behind: Array, number: Scalar
-    ) -> tuple[Array, tuple]:
+        self, grid: _Grid, how: _Pass, stored: Pair, behind: Pair, number: Scalar
+    ) -> tuple[Pair, tuple]:
         """One diagonal. It outputs what to store, its best states, and its terms of the total."""
-        (height, width), opposite = self.shape, len(stored) - 1 - number
-        diagonal = jnp.where(how.is_down, number, opposite)
-        ahead = at_step(stored, jnp.where(how.has_turned, opposite, number))
-        own = at_step(grid.unary, diagonal)
-        own += behind[0] + behind[1]
-        total = own + ahead[0] + ahead[1]
-        best = lax.argmax(total, 0, jnp.int32)
-        is_best = np.arange(len(total), dtype=np.int32)[:, None] == best[None]
-        fixed = jnp.where(is_best, 0, -jnp.inf).astype(total.dtype)
-        top = largest(jnp.where(how.is_rounding, own + fixed, total), 0)
-        # Each pixel lies on two chains, its row and its column, and gives each of them half.
-        given = jnp.where(
-            total[None] > -jnp.inf, (total - finite(top))[None] / 2 - finite(ahead), -jnp.inf
+        rows, opposite = np.arange(self.shape[0], dtype=np.int32), len(grid.unary) - 1 - number
+        diagonal, onward = (
+            jnp.where(how.is_down, number, opposite),
+            2 * how.is_down.astype(jnp.int32) - 1,
         )
-        given = jnp.where(how.is_rounding, fixed[None], given)
-
-        rows, onward = np.arange(height, dtype=np.int32), 2 * how.is_down.astype(jnp.int32) - 1
-        is_inside = (diagonal >= rows) & (diagonal - rows < width)
-        ends = (diagonal - rows + onward, width), (rows + onward, height)
-        has_edge = jnp.stack([is_inside & (end >= 0) & (end < size) for end, size in ends])
-        messages = jnp.where(has_edge[:, None], _sent(grid, how.is_down, diagonal, given), 0)
-        tops = largest(messages, 1)
-        messages -= finite(tops)
-        kept = jnp.where(how.is_last, given, jnp.where(how.is_rounding, ahead, behind))
-        terms = tops[0, 0] + tops[1, 0] + jnp.where(is_inside, top[0], 0)
-        return jnp.stack([messages[0], _moved(messages[1], onward)]), (kept, best, terms)
+        ahead = at_step(stored, jnp.where(how.has_turned, opposite, number))
+        own = at_step(grid.unary, diagonal) + behind[0] + behind[1]
+        total = own + ahead[0] + ahead[1]
+        best = loops.cond(
+            how.is_rounding, lambda: lax.argmax(total, 0, jnp.int32), lambda: 0 * rows
+        )
+        is_best = np.arange(len(total), dtype=np.int32)[:, None] == best[None]
+        total = jnp.where(how.is_rounding, jnp.where(is_best, own, -jnp.inf), total)
+        top, is_inside = largest(total, 0), (diagonal >= rows) & (diagonal - rows < self.shape[1])
+        terms, messages, kept = jnp.where(is_inside, top[0], 0), [], []
+        for axis, end in enumerate((diagonal - rows + onward, rows + onward)):
+            # Each pixel lies on two chains, its row and its column, and gives each of them half.
+            given = jnp.where(
+                total > -jnp.inf, (total - finite(top)) / 2 - finite(ahead[axis]), -jnp.inf
+            )
+            given = jnp.where(
+                how.is_rounding, jnp.where(is_best, 0, -jnp.inf).astype(given.dtype), given
+            )
+            has_edge = is_inside & (end >= 0) & (end < self.shape[1 - axis])
+            sent = jnp.where(has_edge[None], _sent(grid, axis, how.is_down, diagonal, given), 0)
+            terms += (level := largest(sent, 0))[0]
+            messages.append(sent - finite(level))
+            kept.append(
+                jnp.where(how.is_last, given, jnp.where(how.is_rounding, ahead[axis], behind[axis]))
+            )
+        return (messages[0], _moved(messages[1], onward)), (tuple(kept), best, terms)
 
     def _one_pass(self, grid: _Grid, solver: Solver, run: _Run) -> _Run:
         """Some round trips and a rounding make a block. One more round trip closes the run."""
@@ -165,9 +169,9 @@ class Wavefront(BlockDescent):
         how = _Pass(turn % 2 == 0, turn > 0, turn == 2 * BLOCK, is_last)
         step, numbers = (
             functools.partial(self._step, grid, how, run.stored),
-            np.arange(len(run.stored), dtype=np.int32),
+            np.arange(len(grid.unary), dtype=np.int32),
         )
-        stored, labels, terms = loops.scan(step, jnp.zeros_like(run.stored[0]), numbers)[1]
+        stored, labels, terms = loops.scan(step, (jnp.zeros_like(grid.unary[0]),) * 2, numbers)[1]
         total, (dual, earlier) = terms.sum(), run.duals
         improves = how.is_rounding & ((total > run.score) | (run.score == -jnp.inf))
         labels, score = select(improves, (labels, total), (run.labels, run.score))
@@ -194,19 +198,17 @@ class Wavefront(BlockDescent):
             tuple(model.kinds[family] for family, _ in self.directions),
         )
         stored, never = (
-            jnp.zeros_like(jnp.stack([grid.unary] * 2, 1)),
+            (jnp.zeros_like(grid.unary),) * 2,
             jnp.full_like(floor, jnp.inf),
         )
-        labels, endless = jnp.zeros((len(stored), height), jnp.int32), jnp.int32(2**30)
+        labels, endless = jnp.zeros((len(grid.unary), height), jnp.int32), jnp.int32(2**30)
         start = _Run(
             jnp.int32(0), endless, stored, labels, -never, jnp.stack([never] * 2), never < 0
         )
         one_pass = functools.partial(self._one_pass, grid, problem.solver)
         run = loops.while_loop(lambda run: run.number <= run.last, one_pass, start)
         labels = resize(self._unskewed(run.labels).ravel(), model.nodes.shape[:1])
-        dual, excess, is_tight = bound.certificate(
-            model, self._messages(mild, run.stored[::-1]), labels
-        )
+        dual, excess, is_tight = bound.certificate(model, self._messages(mild, run.stored), labels)
         return Best(
             labels,
             dual,

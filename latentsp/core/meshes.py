@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec
 from latentsp.core.arrays import is_outermost
 from latentsp.core.loops import varying_like
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def in_any_mesh(function: Callable[P, T]) -> Callable[P, T]:

@@ -64,7 +64,7 @@ class Tables:
                 entries = kind._entries(by_row(graph.shapes[name], kind)).astype(float)
                 entries = entries if len(entries) in (1, len(rows)) else entries[rows]
                 tops.append(np.broadcast_to((own := peak(entries))[:, 0], len(rows)))
-                parts.append(Part(group.scopes[rows], kind, entries - own, group.shape))
+                parts.append(Part(group.scopes[rows], kind, np.asarray(entries - own), group.shape))
         offsets, counts = np.concatenate(tops), np.maximum(graph.num_states, 1)
         return cls(counts, unary - top, tuple(parts), offsets.sum(), abs(offsets).sum())
 

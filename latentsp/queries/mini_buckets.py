@@ -92,7 +92,7 @@ def mini_buckets(
     for _ in range(1 if buckets.is_exact else rounds):
         if (bound := min(bound, buckets.upward(1) + fixed)) == -np.inf:
             break
-        beliefs = np.eye(beliefs.shape[1])[forced] * (graph.num_states > 0)[:, None]
+        beliefs = np.eye(graph.max_states)[forced] * (graph.num_states > 0)[:, None]
         for variable, own in zip(buckets.order, buckets.downward(1), strict=True):
             beliefs[variable, : len(own)] = special.softmax(own)
     status = np.int32(Status.OK if bound > -np.inf else Status.INFEASIBLE)

@@ -63,7 +63,7 @@ class Relaxation(Method):
         contest.tighten(float(result.bound) - contest.tables.constant)
         contest.candidates.append(labels)
         contest.is_proved = bool(result.optimal)
-        self.is_cut_short = sweeps == asked and result.status == Status.NOT_CONVERGED
+        self.is_cut_short = bool(sweeps == asked and result.status == Status.NOT_CONVERGED)
 
 
 def _concluded(contest: Contest, graph: Graph, dtype: np.dtype, status: Status) -> Decoding:
@@ -75,14 +75,14 @@ def _concluded(contest: Contest, graph: Graph, dtype: np.dtype, status: Status) 
     if not is_feasible and status != Status.INTERRUPTED:
         status = Status.NO_LABELLING if bound > -np.inf else Status.INFEASIBLE
     labels = tables.unary.argmax(1) if contest.labels is None else contest.labels
-    return Decoding(
+    fields: tuple = (
         np.where(graph.num_states > 0, labels, -1).astype(np.int32),
         np.asarray(contest.score + tables.constant, dtype),
         np.asarray(bound, dtype),
         np.asarray(contest.is_optimal),
         np.int32(Status.OK if contest.is_optimal else status),
-        contest.method,
     )
+    return replace(Decoding(*fields), method=contest.method)
 
 
 def methods_for(question: Question) -> list[Method]:
