@@ -84,5 +84,5 @@ def run(context: Context) -> Iterator[str]:
     yield table(["model", "our score", "our bound", "by", "toulbar2", "with VNS", "seconds"], rows)
     yield (
         f"To a thousandth of its score, we match or beat toulbar2 on {matched[0]} of {len(rows)}, "
-        f"and its VNS on {matched[1]}. The most memory that a process held is {memory / 1e9:.2f} GB."
+        f"and its VNS on {matched[1]}. No process held more than {memory / 1e9:.2f} GB."
     )

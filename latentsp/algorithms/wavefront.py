@@ -74,9 +74,7 @@ def _sent(grid: _Grid, axis: int, is_down: Scalar, diagonal: Scalar, given: Arra
 @dataclass(frozen=True)
 class Wavefront(BlockDescent):
     shape: Axes
-    directions: tuple[
-        tuple[int, int], ...
-    ]  # the family and first row of the edges across, and down
+    directions: tuple[tuple[int, int], ...]  # across and down: their family, and first row
 
     name = "wavefront"
 
@@ -146,7 +144,7 @@ class Wavefront(BlockDescent):
         total = jnp.where(how.is_rounding, jnp.where(is_best, own, -jnp.inf), total)
         top, is_inside = largest(total, 0), (diagonal >= rows) & (diagonal - rows < self.shape[1])
         terms, messages, kept = jnp.where(is_inside, top[0], 0), [], []
-        for axis, end in enumerate((diagonal - rows + onward, rows + onward)):
+        for axis, end in enumerate([diagonal - rows + onward, onward + rows]):
             # Each pixel lies on two chains, its row and its column, and gives each of them half.
             given = jnp.where(
                 total > -jnp.inf, (total - finite(top)) / 2 - finite(ahead[axis]), -jnp.inf
