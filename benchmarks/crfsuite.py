@@ -7,10 +7,10 @@ import pycrfsuite
 
 
 class Crfsuite:
-    """Trains on construction, by L-BFGS with c2 = 1, which is `regularization=2`."""
+    """Trains on construction, by L-BFGS. Its `c2` is half of `regularization`."""
 
     def __init__(
-        self, features: Sequence, labels: Sequence, all_states: bool, c1: float = 0.0
+        self, features: Sequence, labels: Sequence, all_states: bool, c1: float = 0.0, c2: float = 1
     ) -> None:
         trainer = pycrfsuite.Trainer(verbose=False)
         for x, y in zip(features, labels, strict=True):
@@ -18,7 +18,7 @@ class Crfsuite:
         trainer.set_params(
             {
                 "c1": c1,
-                "c2": 1,
+                "c2": c2,
                 "feature.possible_states": all_states,
                 "feature.possible_transitions": True,
             }

@@ -15,7 +15,6 @@ from sklearn.utils import estimator_checks
 import latentsp as lsp
 from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, HiddenCRF, MultiLabelCRF
 
-pytestmark = pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
 NAMES = np.array(["a", "b", "c", None])
 SENTENCES = [
     [{"word": "the", "title": False}, {"word": "cat", "length": 0.3}],

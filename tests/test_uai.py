@@ -1,5 +1,6 @@
 import gzip
 import lzma
+import tracemalloc
 
 import numpy as np
 import oracles
@@ -44,7 +45,8 @@ def write(folder, content, name="model.uai"):
         ("old-mac.uai", TEXT.replace("\n", "\r")),
         (
             "loose.uai",
-            "\n" + TEXT.replace(" ", "\t").replace("MARKOV", "bayes").replace("\n", "\n\n").strip(),
+            "\n"
+            + TEXT.replace(" ", "\t").replace("MARKOV", "markov").replace("\n", "\n\n").strip(),
         ),
         ("packed.uai.gz", gzip.compress(TEXT.encode(), mtime=0)),
         ("packed.uai.xz", lzma.compress(TEXT.encode())),
@@ -148,3 +150,29 @@ def test_evidence_and_queries(tmp_path):
         with pytest.raises(ValueError, match=message):
             lsp.read_evidence(write(tmp_path, text, "e"), graph)
     assert lsp.read_query(write(tmp_path, "2 3 0", "q"), graph).tolist() == [3, 0]
+
+
+def test_bayesian_networks_in_other_tools_orders_are_not_read_in_silence(tmp_path):
+    text = "bayes 2 2 3 2 1 0 2 0 1 2 0.7 0.3 6 {}"
+    _, potentials = lsp.read_uai(write(tmp_path, text.format("0.1 0.2 0.7 0.5 0.3 0.2")))
+    assert np.exp(potentials["3x2"][0, :, 0]) == approx([0.1, 0.2, 0.7])
+    with pytest.warns(UserWarning, match="table 1 do not sum to 1.*pgmpy"):
+        lsp.read_uai(write(tmp_path, text.format("0.1 0.5 0.2 0.3 0.7 0.2")))
+    with pytest.raises(ValueError, match="line 2: the format has no comments. pyAgrum"):
+        lsp.read_uai(write(tmp_path, "BAYES 1 2 1\n1 0 # rain\n2 0.7 0.3"))
+
+
+def test_a_file_of_logarithms_holds_no_infinity(tmp_path):
+    lsp.write_uai(tmp_path / "model.LG", lsp.chain(1, 2), {"unary": np.array([[0, -np.inf]])})
+    assert (tmp_path / "model.LG").read_text().split()[-1] == "-1e+300"
+    assert lsp.read_uai(tmp_path / "model.LG")[1]["unary"].tolist() == [[0, -np.inf]]
+
+
+def test_a_long_table_is_read_in_proportion_to_its_size(tmp_path):
+    size = 2**21
+    path = write(tmp_path, f"MARKOV 1 {size} 1 1 0 {size}\n" + "10\n" * (size - 1) + "x")
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=f"line {size + 1}: .* found 'x'"):
+        lsp.read_uai(path)
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 45 * size  # a list of its words alone would take 59 bytes for each

@@ -4,12 +4,13 @@ import argparse
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from latentsp.algorithms.elimination import Elimination
 from latentsp.algorithms.solver import Solver
-from latentsp.core.status import Status
+from latentsp.core.status import Status, warn
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.io.uai import read_uai
@@ -50,9 +51,19 @@ class Question:
         )
 
 
+def _notice_evidence(model: Path) -> None:
+    """Other solvers read such a file by themselves."""
+    plain = model.with_suffix("") if model.suffix.lower() in (".gz", ".xz") else model
+    beside = Path(f"{model}.evid"), Path(f"{plain}.evid"), plain.with_suffix(".evid")
+    if found := [path for path in beside if path.is_file()]:
+        warn(f"{found[0]} is not used; pass it with --evidence to condition on it")
+
+
 def read_question(options: argparse.Namespace) -> Question:
     graph, potentials = read_uai(options.model)
     evidence = read_evidence(options.evidence, graph) if options.evidence else None
+    if not options.evidence:
+        _notice_evidence(Path(options.model))
     query = read_query(options.query, graph) if options.query else None
     return Question(options.task, graph, potentials, evidence, query)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from latentsp.core.containers import by_position
 from latentsp.core.pytree import signature
 from latentsp.data.batches import Dataset, map_batches, with_batches
 from latentsp.data.dataset import (
@@ -92,6 +93,7 @@ def chunked(
     `Sequence` that loads an example on demand. Chunks are sized so that their data, messages and
     intermediate values fit in `max_bytes`. Messages start afresh at each visit.
     """
+    graphs, inputs, labels, weights = map(by_position, (graphs, inputs, labels, weights))
     size = check_lengths(graphs, inputs, labels, weights)
     if not max_bytes > 0:
         raise ValueError(f"max_bytes must be positive; got {max_bytes}")

@@ -1,5 +1,6 @@
 """Check examples as users give them, and make a data set of them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from scipy import sparse
 
 from latentsp.core.arrays import is_concrete
 from latentsp.core.axes import HostOrDevice
+from latentsp.core.containers import by_position, common_columns, unmasked
 from latentsp.core.pytree import signature
 from latentsp.data.batches import Batch, Bucket, Dataset
 from latentsp.data.bucketing import Example, into_buckets
@@ -41,6 +43,7 @@ def dataset(
             compiles a few times, not once for each shape. Only for a model that computes each row
             of its potentials from the same row of its inputs.
     """
+    graphs, inputs, labels, weights = map(by_position, (graphs, inputs, labels, weights))
     size = check_lengths(graphs, inputs, labels, weights)
     weights = check_weights(weights, size)
     is_listed = isinstance(inputs, list | tuple)
@@ -63,7 +66,7 @@ def _traced(graph: Graph, inputs: Any, labels: Any, weights: HostOrDevice) -> Da
 
 def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
     """The number of examples."""
-    if isinstance(inputs, Sequence) or getattr(inputs, "dtype", None) == np.dtype(object):
+    if isinstance(inputs, Sequence):
         sizes = {len(inputs)}
     else:
         sizes = {np.shape(leaf)[0] if np.ndim(leaf) else -1 for leaf in jax.tree.leaves(inputs)}
@@ -83,7 +86,7 @@ def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
 def example_input(inputs: Any, index: int) -> Any:
     if isinstance(inputs, Sequence) or hasattr(inputs, "dtype"):
         return inputs[index]
-    return jax.tree.map(lambda leaf: leaf[index], inputs)
+    return jax.tree.map(lambda leaf: by_position(leaf)[index], inputs)
 
 
 def example_labels(labels: Any, index: int) -> Any:
@@ -96,7 +99,11 @@ def example_labels(labels: Any, index: int) -> Any:
 def check_weights(weights: Any, size: int) -> HostOrDevice:
     if not is_concrete(weights):
         return jnp.asarray(weights, float)
-    weights = np.ones(size) if weights is None else np.asarray(weights, float)
+    weights = (
+        np.ones(size)
+        if weights is None
+        else np.asarray(unmasked(by_position(weights), "weights"), float)
+    )
     if weights.shape != (size,):
         raise ValueError(f"weights must have shape ({size},); got {weights.shape}")
     if (bad := np.flatnonzero(~((weights >= 0) & (weights < np.inf)))).size:
@@ -127,13 +134,26 @@ def _examples(graphs: list[Graph], inputs: Any, labels: Any) -> list[Example]:
     def host(leaf: Any) -> Any:
         if sparse.issparse(leaf):
             return leaf.tocsr()
-        return np.asarray(leaf) if is_concrete(leaf) else leaf
+        if not is_concrete(leaf):
+            return leaf
+        if (array := np.asarray(unmasked(leaf, "inputs"))).dtype.kind not in "OUSMm":
+            return array
+        if array.dtype == object and array.ndim == 1 and all(map(np.ndim, array)):
+            return array  # of examples
+        if (array := np.array(array.tolist())).dtype.kind in "OUSMm":
+            raise ValueError(
+                "inputs must hold numbers, and these hold text, dates or missing values"
+            )
+        return array
 
     def is_nested_list(node: Any) -> bool:
         return isinstance(node, list) and all(np.isscalar(x) or is_nested_list(x) for x in node)
 
     if not isinstance(inputs, Sequence):
         inputs = jax.tree.map(host, inputs)
+    else:
+        for leaves in itertools.zip_longest(*map(jax.tree.leaves, inputs)):
+            common_columns(leaves, "inputs")
     labels = host(labels) if isinstance(labels, jax.Array) else labels
     examples = []
     for index, graph in enumerate(graphs):

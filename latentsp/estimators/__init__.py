@@ -11,5 +11,6 @@ from latentsp.estimators.chain import ChainCRF
 from latentsp.estimators.graph import GraphCRF, GridCRF
 from latentsp.estimators.hidden import HiddenCRF
 from latentsp.estimators.multilabel import MultiLabelCRF
+from latentsp.estimators.scorers import chunk_f1, token_f1
 
-__all__ = ["ChainCRF", "GraphCRF", "GridCRF", "HiddenCRF", "MultiLabelCRF"]
+__all__ = ["ChainCRF", "GraphCRF", "GridCRF", "HiddenCRF", "MultiLabelCRF", "chunk_f1", "token_f1"]

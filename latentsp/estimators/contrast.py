@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import BaseCRF, pairwise_model
+from latentsp.estimators.base import BaseCRF
+from latentsp.estimators.linear import pairwise_model
 from latentsp.factors.banded import Potts
 from latentsp.graphs.graph import UNARY, Graph
 

@@ -1,26 +1,45 @@
 """Labels as users have them: any hashable value, None for unknown, a set for "one of these"."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 
+from latentsp.core.containers import by_position
 
-def options(label: Any) -> Iterable:
-    """The classes that a label names; none if it is unknown."""
-    if isinstance(label, set | frozenset):
-        if not label:
-            raise ValueError("a label is an empty set; use None for an unknown label")
-        return label
-    if isinstance(label, float | np.floating) and not np.isfinite(label):
-        raise ValueError(f"a label is {label}; use None for an unknown label")
-    return () if label is None else (label,)
+
+def _plain(label: Any) -> Any:
+    """A Python value, a frozenset of them, or None for any kind of missing value."""
+    if hasattr(label, "tolist"):
+        label = label.tolist()
+    if isinstance(label, list) and len(label) == 1:  # from a column
+        return _plain(label[0])
+    if isinstance(label, Set):
+        if not label or None in (candidates := frozenset(map(_plain, label))):
+            raise ValueError(
+                "a label is an empty set, or holds a missing value; use None for unknown"
+            )
+        return candidates
+    if not isinstance(label, Hashable) or isinstance(label, float) and abs(label) == np.inf:
+        raise ValueError(
+            f"a label is {label!r}; give one value, None for unknown, or a set of candidates"
+        )
+    is_itself = label == label  # not so for NaN, NaT and pandas' NA
+    return label if is_itself is True or is_itself is np.True_ else None
 
 
 def as_list(labels: Any) -> list:
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
+    if isinstance(labels, str | Mapping | Set) or not isinstance(labels, Iterable):
         raise ValueError(f"expected a label for each row of an example; got {labels!r}")
-    return labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    labels = by_position(labels)
+    items = labels.tolist() if hasattr(labels, "tolist") else labels
+    return [x if type(x) is str or type(x) is int else _plain(x) for x in items]
+
+
+def options(label: Any) -> Iterable:
+    """The classes that a label from `as_list` names; none if it is unknown."""
+    return label if isinstance(label, frozenset) else () if label is None else (label,)
 
 
 def check_counts(sizes: list[int], examples: Sequence[list], name: str) -> None:
@@ -35,16 +54,15 @@ def check_counts(sizes: list[int], examples: Sequence[list], name: str) -> None:
 
 
 def find_classes(examples: Sequence[list]) -> np.ndarray:
-    found = list(
-        dict.fromkeys(c for labels in examples for label in labels for c in options(label))
-    )
+    distinct = dict.fromkeys(itertools.chain.from_iterable(examples))
+    found = list(dict.fromkeys(c for label in distinct for c in options(label)))
     if not found:
         raise ValueError("every label is unknown, so there is nothing to learn")
     try:
         found.sort()
     except TypeError:
         found.sort(key=repr)
-    if {type(c) for c in found} in ({int}, {str}, {bool}, {float}):
+    if {type(c) for c in found} in ({int}, {str}, {bool}, {float}, {int, float}):
         return np.array(found)
     return np.fromiter(found, object, len(found))
 
@@ -52,20 +70,22 @@ def find_classes(examples: Sequence[list]) -> np.ndarray:
 def encode_labels(examples: Sequence[list], classes: np.ndarray) -> list[np.ndarray]:
     """For each example, a (rows, classes) mask of what its labels allow."""
     index = {c: i for i, c in enumerate(classes.tolist())}
-    masks = []
-    for number, labels in enumerate(examples):
-        mask = np.zeros((len(labels), len(classes)), bool)
-        for row, label in enumerate(labels):
-            mask[row] = label is None
-            for c in options(label):
-                if c not in index:
-                    raise ValueError(
-                        f"example {number}, row {row}: the label {c!r} is not one of the fitted "
-                        "classes"
-                    )
-                mask[row, index[c]] = True
-        masks.append(mask)
-    return masks
+    labels, ends = (
+        list(itertools.chain.from_iterable(examples)),
+        np.cumsum([0, *map(len, examples)]),
+    )
+    codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+    allowed = np.zeros((len(codes), len(classes)), bool)
+    for label, code in codes.items():
+        if strangers := [c for c in options(label) if c not in index]:
+            number = ends.searchsorted(place := labels.index(label), "right") - 1
+            raise ValueError(
+                f"example {number}, row {place - ends[number]}: the label {strangers[0]!r} is not "
+                "one of the fitted classes"
+            )
+        allowed[code, [index[c] for c in options(label)] or slice(None)] = True
+    masks = allowed[np.fromiter(map(codes.__getitem__, labels), int, len(labels))]
+    return [masks[a:b] for a, b in itertools.pairwise(ends.tolist())]
 
 
 def class_weights(option: Any, classes: np.ndarray, masks: Sequence[np.ndarray]) -> np.ndarray:
@@ -74,6 +94,7 @@ def class_weights(option: Any, classes: np.ndarray, masks: Sequence[np.ndarray])
     if isinstance(option, str) and option == "balanced":
         counts = np.maximum(sum(mask[mask.sum(1) == 1].sum(0) for mask in masks), 1)
         return counts.mean() / counts
+    option = option.to_dict() if hasattr(option, "to_dict") else option
     if not isinstance(option, Mapping):
         raise ValueError(f'class_weight must be None, "balanced" or a dict; got {option!r}')
     if unknown := set(option) - set(classes.tolist()):

@@ -1,7 +1,6 @@
 """Sets of labels, with an edge between every two."""
 
 import itertools
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,10 +9,14 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import BaseCRF, Examples
+from latentsp.estimators.base import BaseCRF, documented
+from latentsp.estimators.features import Rows
+from latentsp.estimators.fitting import Examples
+from latentsp.estimators.labels import as_list
 from latentsp.estimators.ranking import strongest, weighted_share
-from latentsp.estimators.tabular import table_rows
+from latentsp.estimators.tabular import Table
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 
@@ -25,12 +28,26 @@ def multilabel_model(params: dict, x: dict) -> dict:
     return {UNARY: jnp.pad(unary, ((0, 0), (1, 0))) + x["offset"][None], "edges": edges}
 
 
+@documented
 class MultiLabelCRF(ClassifierMixin, BaseCRF):
-    """A fully connected CRF on binary labels. The parameters are listed in docs/estimators.md.
+    """A fully connected CRF on binary labels.
 
-    X is an (examples, features) array or sparse matrix, or a list of dicts. y is (examples, labels)
-    of 0 and 1, with None or NaN for unknown.
+    X is an (examples, features) array, frame or sparse matrix, or a list of dicts. y is (examples,
+    labels) of 0 and 1, with any missing value for unknown. As in scikit-learn's estimators with
+    several outputs, `classes_` lists each label's classes.
+
+    >>> X, y = [[-2.0], [2.0], [3.0]], [[0, 1], [1, 0], [1, None]]
+    >>> MultiLabelCRF().fit(X, y).predict([[-3.0], [3.0]]).tolist()
+    [[0, 1], [1, 0]]
     """
+
+    @property
+    def classes_(self) -> list[np.ndarray]:  # type: ignore[override]
+        return [self._labels for _ in range(self.n_labels_)]
+
+    @property
+    def _labels(self) -> np.ndarray:
+        return np.array([0, 1])
 
     @property
     def _model(self) -> ModelFunction:
@@ -43,27 +60,31 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
         tags.target_tags.single_output = False
         return tags
 
-    def _rows(self, X: Any) -> list:
-        return table_rows(X)
+    def _listed(self, X: Any) -> Any:
+        return Table.of(X)
+
+    def _sizes(self, rows: Rows) -> list[int]:
+        return [self.n_labels_] * len(rows.sizes)
 
     def _label_lists(self, X: Any, y: Any) -> list[list]:
-        table = np.array(y.toarray() if sparse.issparse(y) else y, float)
-        if table.ndim != 2 or not (np.isin(table, (0, 1)) | np.isnan(table)).all():
+        y = y.toarray() if sparse.issparse(y) else by_position(y)
+        y = y if isinstance(y, list | tuple) else np.atleast_1d(np.asanyarray(y))
+        rows = [as_list(row) if np.iterable(row) else [2] for row in y]
+        if len(set(map(len, rows))) > 1 or not {x for row in rows for x in row} <= {0, 1, None}:
             raise ValueError(
                 "y must be (examples, labels) of 0 and 1, with None or NaN for unknown"
             )
-        return [[None if math.isnan(v) else int(v) for v in row] for row in table.tolist()]
+        return rows
 
-    def _find_classes(self, labels: list[list]) -> np.ndarray:
+    def _find_classes(self, labels: list) -> None:
         self.n_labels_ = len(labels[0])
-        return np.array([0, 1])
 
     def _pairs(self) -> np.ndarray:
         return np.array(list(itertools.combinations(range(self.n_labels_), 2)), int).reshape(-1, 2)
 
-    def _examples(self, X: Any, rows: list, is_training: bool) -> Examples:
+    def _examples(self, X: Any, rows: Rows, is_training: bool) -> Examples:
         graph = factor_graph(np.full(self.n_labels_, self._num_states), {"edges": self._pairs()})
-        return [graph] * len(rows), [{UNARY: x} for x in rows]
+        return [graph] * len(X), [{UNARY: x} for x in rows.split()]
 
     def _zero_params(self, graph: Graph, inputs: dict) -> dict[str, np.ndarray]:
         free = self._num_states - 1
@@ -74,15 +95,15 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
         }
 
     def predict(self, X: Any, *, known: Any = None, joint: bool | None = None) -> Any:  # type: ignore[override]
-        """(examples, labels) of 0 and 1. `known` and `joint` are as for `ChainCRF.predict`."""
-        return np.array(self._predict_indices(X, known, None, joint), int)
+        """(examples, labels) of 0 and 1 for X. `known` and `joint` are as for `ChainCRF.predict`."""
+        return np.array(self._predict_indices(self._fitted_on(X), known, None, joint), int)
 
     def predict_proba(self, X: Any, *, known: Any = None) -> Any:  # type: ignore[override]
-        """(examples, labels): the probability that each label is 1."""
-        return np.array(self._infer(X, known, None, joint=False))[..., 1]
+        """(examples, labels): the probability that each label is 1, given X and any `known`."""
+        return np.array(self._infer(self._fitted_on(X), known, None, joint=False))[..., 1]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of examples whose known labels are all predicted correctly."""
+        """The share of X whose known labels in y are all predicted, by `sample_weight`."""
         return weighted_share(
             [[all(hits)] if hits else [] for hits in self._hits(X, y)], sample_weight
         )
@@ -96,7 +117,7 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
         ]
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
-        """(label, label, weight) for the pairs that attract or repel most."""
+        """(label, label, weight) for the `count` pairs that attract or repel most."""
         check_is_fitted(self)
         free = self._num_states - 1
         table = np.zeros((self.n_labels_, self.n_labels_, free, free))

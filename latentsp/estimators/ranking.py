@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from latentsp.data.dataset import check_weights
+
 
 def strongest(
     weights: np.ndarray, count: int, rows: Sequence, columns: Sequence
@@ -17,7 +19,7 @@ def strongest(
 
 
 def weighted_share(hits: list[list[bool]], sample_weight: Any) -> float:
-    weights = np.ones(len(hits)) if sample_weight is None else np.asarray(sample_weight, float)
+    weights = np.asarray(check_weights(sample_weight, len(hits)))
     if not (total := weights @ [len(own) for own in hits]):
         raise ValueError("there is no known label to score against")
     return float(weights @ [sum(own) for own in hits] / total)

@@ -20,16 +20,14 @@ def is_whole(labels: Any) -> bool:
 def named_classes(labels: Any) -> list:
     """One example's labels, as `find_classes` takes them."""
     if not isinstance(labels, Shares):
-        return list(labels)
+        return labels if isinstance(labels, list) else labelling.as_list(list(labels))
     bounds = [np.size(x) for x in (labels.at_least, labels.at_most) if x is not None]
     if not bounds:
         raise ValueError("Shares in y need at_least or at_most, with a share for each class")
     return list(range(bounds[0]))
 
 
-def _as_shares(labels: Any, classes: np.ndarray, graph: Graph, what: str) -> Shares:
-    if graph.max_states != len(classes):
-        raise ValueError("tags and Shares need states_per_label=1")
+def _as_shares(labels: Any, classes: np.ndarray, what: str) -> Shares:
     if not isinstance(labels, Shares):
         if unknown := labels - set(classes.tolist()):
             raise ValueError(f"{what}: the tag {unknown.pop()!r} is not one of the fitted classes")
@@ -42,19 +40,22 @@ def _as_shares(labels: Any, classes: np.ndarray, graph: Graph, what: str) -> Sha
     return replace(labels, labels=own, sizes=None if sizes is None else sizes.ravel())
 
 
-def encode(examples: Sequence, classes: np.ndarray, graphs: list[Graph], name: str) -> list:
-    """For each example, a (variables, classes) mask or checked `Shares`."""
-    listed = [
-        [None] * graph.num_variables if is_whole(labels) else labels
-        for labels, graph in zip(examples, graphs, strict=False)
-    ]
-    sizes = [graph.num_variables for graph in graphs]
+def encode(
+    examples: Sequence, classes: np.ndarray, sizes: list[int], states_per_label: int, name: str
+) -> list:
+    """For each example, a (variables, states) mask or checked `Shares`."""
+    pairs = zip(examples, sizes, strict=False)
+    listed = [[None] * size if is_whole(labels) else labels for labels, size in pairs]
     labelling.check_counts(sizes, listed + list(examples[len(listed) :]), name)
     encoded = labelling.encode_labels(listed, classes)
-    for index, (labels, graph) in enumerate(zip(examples, graphs, strict=True)):
+    for index, (labels, size) in enumerate(zip(examples, sizes, strict=True)):
         if is_whole(labels):
-            what = f"example {index}"
-            encoded[index] = check_evidence(graph, _as_shares(labels, classes, graph, what), what)
+            if states_per_label > 1:
+                raise ValueError("tags and Shares need states_per_label=1")
+            what, nodes = f"example {index}", factor_graph(np.full(size, len(classes)))
+            encoded[index] = check_evidence(nodes, _as_shares(labels, classes, what), what)
+        elif states_per_label > 1:
+            encoded[index] = np.repeat(encoded[index], states_per_label, 1)
     return encoded
 
 

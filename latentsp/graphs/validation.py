@@ -1,10 +1,13 @@
 """Check the structure that a user describes, before anything is compiled."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
+from latentsp.core.containers import by_position
 from latentsp.graphs.graph import UNARY
 
 
@@ -22,10 +25,28 @@ def check_num_states(num_states: ArrayLike) -> np.ndarray:
     return counts.astype(np.int32)
 
 
+def _adjacent_pairs(name: str, matrix: Any, size: int) -> np.ndarray:
+    """An adjacency matrix's edges in row-major order, each once if it is symmetric."""
+    if matrix.shape != (size, size):
+        raise ValueError(
+            f"group {name!r}: an adjacency matrix must have shape {(size, size)}; got {matrix.shape}"
+        )
+    matrix = sparse.csr_array(matrix, copy=True)
+    matrix.sum_duplicates()
+    if not np.isin(matrix.data, (0, 1)).all():
+        raise ValueError(
+            f"group {name!r}: the adjacency matrix has weights, which would be lost; give "
+            "`matrix != 0`, and the weights as edge features or potentials"
+        )
+    pairs = np.column_stack(matrix.nonzero())
+    return pairs if (matrix != matrix.T).nnz else pairs[pairs[:, 0] <= pairs[:, 1]]
+
+
 def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
     if not isinstance(name, str) or name == UNARY:
         raise ValueError(f'a group\'s name must be a string other than "unary"; got {name!r}')
     expected = f"group {name!r} must be integers of shape (F, arity)"
+    rows = _adjacent_pairs(name, rows, size) if sparse.issparse(rows) else by_position(rows)
     try:
         scopes = np.asarray(rows)
     except ValueError:
@@ -38,6 +59,8 @@ def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
     hint = ""
     if len(scopes) == 2 and scopes.shape[1] > 2:
         hint = f". Its shape is {scopes.shape}, read as (F, arity): is it transposed?"
+    elif scopes.shape == (size, size):
+        hint = ". If it is an adjacency matrix, give it as a SciPy sparse array"
     outside = (scopes < 0) | (scopes >= size)
     if outside.any():
         row, column = np.argwhere(outside)[0]

@@ -7,7 +7,6 @@ of raw little-endian bytes. Loading runs no code from the file.
 import dataclasses
 import importlib
 import json
-import math
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -132,10 +131,11 @@ def save(path: PathLike, value: Any) -> None:
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    # Refusing compression bounds the memory by the size of the file.
-    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+    """Refusing compression and a second use bounds the memory by the size of the file."""
+    if (info := archive.getinfo(name)).compress_type != zipfile.ZIP_STORED:
         raise zipfile.BadZipFile(f"{name} is compressed")
-    return archive.read(name)
+    del archive.NameToInfo[name]
+    return archive.read(info)
 
 
 def _decode_array(node: dict, archive: zipfile.ZipFile, like: Any) -> Any:
@@ -171,7 +171,7 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
     if "key" in node:
         return jax.random.wrap_key_data(child(node["key"]), impl=node["impl"])
     if "objects" in node:
-        items = np.fromiter(map(child, node["objects"]), object, math.prod(node["shape"]))
+        items = np.fromiter(map(child, node["objects"]), object)
         array = items.astype(node["dtype"][1]).reshape(node["shape"])
         return array[()] if node["scalar"] else array
     if "bytes" in node:
@@ -234,6 +234,8 @@ def load(path: PathLike, *, like: Any = None) -> Any:
             problem = f"cannot be rebuilt: {error}"
         except (
             zipfile.BadZipFile,
+            ArithmeticError,
+            AttributeError,
             EOFError,
             LookupError,
             OSError,

@@ -3,11 +3,11 @@
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from latentsp.core.axes import Axes
+from latentsp.core.status import warn
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
@@ -21,6 +21,8 @@ MAX_ARITY = 32
 MAX_ENTRIES = 2**27  # in all the tables together, and in the unaries once padded
 # A shape joins a group if that pads this little, so that a model has few groups.
 TOLERATED_PADDING = 20_000
+NEVER = -1e300  # stands for -inf in a file of logarithms, which toulbar2 would misread
+PIECE = 2**18  # entries of a table that are converted at once
 
 
 def _holds_logs(path: PathLike) -> bool:
@@ -47,12 +49,18 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
 
     tables: dict[Axes, np.ndarray] = {}
     scale = math.log(log_base) if _holds_logs(path) else None
+    is_checking = header.upper() == "BAYES"
     for index, scope in enumerate(_read_scopes(tokens, counts)):
         table = _read_table(tokens, index, [counts[i] for i in scope], scale)
+        if is_checking and scope and not _sums_to_one(table):
+            _warn_of_order(path, index, table)
+            is_checking = False
         # One order of axes for each set of variables, and no axis for a variable with one state.
         order = sorted(range(len(scope)), key=lambda j: (-counts[scope[j]], scope[j]))
         key = tuple(scope[j] for j in order if counts[scope[j]] > 1)
-        tables[key] = tables.get(key, 0) + table.transpose(order).reshape([counts[i] for i in key])
+        table = table.transpose(order).reshape([counts[i] for i in key])
+        if tables.setdefault(key, table) is not table:
+            tables[key] += table
     if tokens.remaining:
         warnings.warn(
             f"{path}: ignored {tokens.remaining} values after the last table", stacklevel=2
@@ -60,7 +68,25 @@ def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[s
     return _assemble(counts, tables)
 
 
-def _read_scopes(tokens: Tokens, counts: list[int]) -> list[list[int]]:
+def _sums_to_one(scores: np.ndarray) -> bool:
+    """Over the last axis, allowing for tables that were rounded."""
+    rows, step = scores.reshape(-1, scores.shape[-1]), max(PIECE // scores.shape[-1], 1)
+    with np.errstate(over="ignore"):
+        sums = (np.exp(rows[i : i + step]).sum(1) for i in range(0, len(rows), step))
+        return all((abs(own - 1) < 0.02).all() for own in sums)
+
+
+def _warn_of_order(path: PathLike, index: int, table: np.ndarray) -> None:
+    cause = "Evidence may have been multiplied in"
+    if _sums_to_one(table.reshape(table.shape[-1], -1).T):
+        cause = (
+            "They would if the child changed slowest, as pgmpy writes it: then every answer from "
+            "this file is wrong"
+        )
+    warn(f"{path}: in this BAYES model the rows of table {index} do not sum to 1. {cause}")
+
+
+def _read_scopes(tokens: Tokens, counts: list[int]) -> list[Axes]:
     scopes, entries = [], 0
     for index in range(tokens.integer("the number of factors", 0, MAX_FACTORS)):
         arity = tokens.integer(f"the arity of factor {index}", 0, MAX_ARITY)
@@ -72,7 +98,7 @@ def _read_scopes(tokens: Tokens, counts: list[int]) -> list[list[int]]:
             tokens.fail(
                 f"with factor {index}, the tables exceed the limit of {MAX_ENTRIES:,} entries"
             )
-        scopes.append(scope)
+        scopes.append(tuple(scope))
     return scopes
 
 
@@ -83,20 +109,31 @@ def _read_table(
     size = tokens.integer(f"the size of {what}", 0, MAX_ENTRIES)
     if size != math.prod(shape):
         tokens.fail(f"{what} declares {size} entries, but its scope has {math.prod(shape)}")
-    start, values = tokens.position, tokens.floats(size, what)
+    tokens.expect(size, what)
+    scores = np.empty(size)
+    for first in range(0, size, PIECE):
+        scores[first : first + PIECE] = _read_scores(
+            tokens, min(size - first, PIECE), what, log_scale
+        )
+    return scores.reshape(shape)
+
+
+def _read_scores(tokens: Tokens, count: int, what: str, log_scale: float | None) -> np.ndarray:
+    start, words = tokens.position, tokens.take(count, what)
+    values = tokens.floats(words, what)
     if log_scale is not None:
-        scores = values * log_scale
+        scores = np.where(values <= NEVER, -np.inf, values) * log_scale
     else:
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = np.log(values)
         for i in np.flatnonzero((values < 1e-300) | (values == np.inf)).tolist():
-            mantissa, _, exponent = tokens.words[start + i].lower().partition("e")
+            mantissa, _, exponent = words[i].lower().partition("e")
             if exponent and 0 < float(mantissa) < np.inf:  # beyond float64, though its log is not
                 scores[i] = math.log(float(mantissa)) + float(exponent) * math.log(10)
     if (bad := np.flatnonzero(~(scores < np.inf))).size:
         hint = "; a file of logarithms must be named .LG" if values[bad[0]] < 0 else ""
-        tokens.fail(f"{what} holds {tokens.words[start + bad[0]]}{hint}", start + int(bad[0]))
-    return scores.reshape(shape)
+        tokens.fail(f"{what} holds {words[bad[0]]}{hint}", start + int(bad[0]))
+    return scores
 
 
 def _choose_groups(tables: dict[Axes, np.ndarray]) -> list[tuple[Axes, list[Axes]]]:
@@ -148,6 +185,10 @@ def _as_weight(score: float) -> str:
     return f"{math.exp(score - exponent * math.log(10))!r}e{exponent}"
 
 
+def _as_logarithm(score: float) -> str:
+    return repr(max(score, NEVER))
+
+
 def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     """Write a MARKOV model: natural logs if the name ends in `.LG`, otherwise weights.
 
@@ -155,7 +196,7 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     them back. Other tools may need `.LG` for those, and may not accept -inf in one.
     """
     factors = list_factors(graph, potentials, None, max_entries=MAX_ENTRIES)
-    show: Any = repr if _holds_logs(path) else _as_weight
+    show = _as_logarithm if _holds_logs(path) else _as_weight
     with replacing(path) as draft, open_text(draft, "w", path) as file:
         print("MARKOV", graph.num_variables, sep="\n", file=file)
         print(*np.maximum(graph.num_states, 1), file=file)

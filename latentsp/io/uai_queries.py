@@ -1,6 +1,7 @@
 """What goes with a UAI model: evidence, queries and results."""
 
 import math
+import re
 import warnings
 from typing import Any
 
@@ -15,7 +16,7 @@ from latentsp.model.evidence import check_evidence, refuse_shares
 def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
     """Read `count variable state ...`, perhaps led by a sample count of 1, as (N,) evidence."""
     tokens, size = Tokens(path), graph.num_variables
-    if tokens.words[:1] == ["1"] and tokens.remaining % 2 == 0:
+    if re.match(r"\s*1\s", tokens.text) and tokens.remaining % 2 == 0:
         tokens.take(1, "the sample count")
     count = tokens.integer("the number of observed variables", 0, size)
     if count and tokens.remaining > 2 * count:

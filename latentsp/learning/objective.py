@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from latentsp.core.arrays import SKIP_PADDING
-from latentsp.core.pytree import pytree, static
+from latentsp.core.pytree import CLASSES, pytree, static
 from latentsp.core.status import Status, flag, worst
 from latentsp.data import minibatch, sharding, slabs
 from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
@@ -52,16 +52,31 @@ class Visit(NamedTuple):
 
 
 @pytree
+class Held:
+    """A model that is part of the program, as all are but the pytrees of this package."""
+
+    function: ModelFunction = static()
+
+    @classmethod
+    def unless_data(cls, model: ModelFunction) -> "Held | ModelFunction":
+        return model if type(model) in CLASSES else cls(model)
+
+
+@pytree
 class Objective:
     """Program 1 without its regulariser."""
 
     criteria: tuple[Criterion, ...]  # one for each bucket
     statistics: Statistics
-    model: ModelFunction = static()
+    held: Held | ModelFunction
     sizes: tuple[int, ...] = static()  # of the batches, before sharding
     batch_size: int | None = static()
     keep_messages: bool = static()
     mesh: Mesh | None = static()
+
+    @property
+    def model(self) -> ModelFunction:
+        return self.held.function if isinstance(self.held, Held) else self.held
 
     def cold_store(self, data: Dataset) -> Store:
         def zeros(bucket: Bucket, batch: Batch) -> Any:

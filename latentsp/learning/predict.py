@@ -15,6 +15,7 @@ from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import is_concrete, resize
 from latentsp.core.compiling import quick_jit
+from latentsp.core.containers import by_position
 from latentsp.core.meshes import placing_its_arrays
 from latentsp.core.status import report, worst
 from latentsp.data import sharding
@@ -151,6 +152,7 @@ def _predict(
     check_dataset(data)
     if isinstance(params, Fit):
         raise TypeError("expected parameters, not the whole result of train: pass fit.params")
+    evidence, hidden = by_position(evidence), by_position(hidden)
     for name, values in {"evidence": evidence, "hidden": hidden}.items():
         if values is not None and len(values) != len(data):
             raise ValueError(

@@ -32,7 +32,7 @@ from latentsp.learning.guards import EveryStep
 from latentsp.learning.lbfgs import LBFGS
 from latentsp.learning.loop import Kept, Progress, Source
 from latentsp.learning.losses import TRUNCATED
-from latentsp.learning.objective import Objective
+from latentsp.learning.objective import Held, Objective
 from latentsp.learning.penalty import check_penalty
 from latentsp.learning.sources import NONE_KEPT, AcrossProcesses, Chunks, InMemory, Stream
 from latentsp.learning.state import TrainState, warm_store
@@ -103,9 +103,8 @@ def _placed(
     criteria = tuple(_criterion(trainer, bucket.graph(0)) for bucket in data.buckets)
     sizes = tuple(len(batch) for bucket in data.buckets for batch in bucket.batches)
     mesh, size = sharding.local_mesh(trainer.mesh), _batch_size(trainer, data)
-    objective = Objective(
-        criteria, statistics, trainer.model, sizes, size, trainer.keep_messages, mesh
-    )
+    model = Held.unless_data(trainer.model)
+    objective = Objective(criteria, statistics, model, sizes, size, trainer.keep_messages, mesh)
     return InMemory(objective, not_differentiable(sharding.deal_dataset(data, mesh)), seed)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentsp.core.arrays import as_array, is_concrete, namespace, resize, to_host
 from latentsp.core.axes import Axes, HostOrDevice, PerNode, PerState
+from latentsp.core.containers import by_position
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.model.shares import Shares, binds, completed, faults, raise_on_faults
 
@@ -17,13 +18,23 @@ def _out_of_range(num_states: HostOrDevice, labels: HostOrDevice) -> HostOrDevic
     return ((labels < -1) | (labels >= num_states)) & (num_states > 0)
 
 
+def _as_labels(given: Any, fill: Any = -1) -> HostOrDevice:
+    """What is missing from a Series, or hidden by a masked array, is unknown."""
+    if hasattr(given, "isna") and given.ndim == 1 and given.dtype.kind in "iu":
+        given = given.astype("Int64").to_numpy(np.int64, na_value=fill)
+    if np.ma.is_masked(given):
+        wide = given.astype(np.int64) if given.dtype.kind == "u" else given
+        given = wide.filled(fill)
+    return to_host(as_array(by_position(given)))
+
+
 def check_evidence(graph: Graph, evidence: Any, what: str = "evidence") -> Any:
     """Check the shape, and the values if they are concrete. None stays None."""
     if evidence is None:
         return None
     if isinstance(evidence, Shares):
         return _check_shares(graph, evidence, what)
-    given = to_host(as_array(evidence))
+    given = _as_labels(evidence)
     size, states = graph.num_variables, graph.max_states
     if given.dtype == bool and given.shape == (size, states):
         return given
@@ -79,7 +90,7 @@ def at_padded_size(graph: Graph, given: Any, fill: Any = -1) -> Any:
         return replace(given, labels=labels, sizes=sizes)
     if not (graph.is_one_of_many and is_concrete(graph.num_states)) or np.ndim(given) not in (1, 2):
         return given
-    given, counts = to_host(as_array(given)), np.asarray(graph.num_states)
+    given, counts = _as_labels(given, fill), np.asarray(graph.num_states)
     shape = graph.shapes[UNARY][: given.ndim]
     least = len(np.trim_zeros(counts, "b")), counts.max(initial=0)
     if all(a <= size <= b for a, size, b in zip(least, given.shape, shape, strict=False)):
