@@ -16,7 +16,25 @@ def _axes(ax: Any) -> Any:
 
 
 def plot_objective(fit: Any, *, ax: Any = None) -> Any:
-    """Draw the objective of a `Fit` or a fitted estimator against the step. Returns the axes."""
+    """Draw the objective of a training run against the step.
+
+    Args:
+        fit: a `Fit`, or a fitted estimator.
+        ax: matplotlib axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes. The scale is logarithmic if every value is positive.
+
+    Raises:
+        ImportError: without matplotlib, which the extra "plot" installs.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> lsp.plot_objective(lsp.train(lsp.linear, params, data)).get_ylabel()
+    'objective'
+    """
     values = fit.objective_ if hasattr(fit, "objective_") else fit.objective[: int(fit.steps) + 1]
     ax = _axes(ax)
     ax.plot(np.asarray(values))
@@ -25,9 +43,23 @@ def plot_objective(fit: Any, *, ax: Any = None) -> Any:
 
 
 def plot_beliefs(marginals: Any, shape: tuple[int, int] | None = None, *, ax: Any = None) -> Any:
-    """Draw each pixel as its states' colours, mixed by belief. Returns the axes.
+    """Draw each pixel as its states' colours, mixed by belief.
 
-    `marginals` is (height, width, K), or (height × width, K) with `shape`.
+    Args:
+        marginals: (height, width, K), or (height × width, K) with `shape`.
+        shape: (height, width).
+        ax: matplotlib axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: if the marginals have neither form.
+        ImportError: without matplotlib, which the extra "plot" installs.
+
+    >>> import latentsp as lsp
+    >>> marginals = lsp.exact(lsp.grid((2, 2), 2), {}, [0, -1, -1, 1]).marginals["unary"]
+    >>> lsp.plot_beliefs(marginals, (2, 2)).figure.savefig("beliefs.png")
     """
     beliefs = np.asarray(marginals)
     if shape is not None and beliefs.ndim == 2 and len(beliefs) == shape[0] * shape[1]:

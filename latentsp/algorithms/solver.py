@@ -12,12 +12,20 @@ from latentsp.core.pytree import pytree, static
 class Solver:
     """When to stop passing messages. Changing the first two fields does not recompile.
 
+    Exact inference, as on a forest, ignores it. A field that is out of range raises a `ValueError`
+    where the solver is used, or sets a status if it is traced.
+
     Attributes:
         max_sweeps: the most sweeps to take; a sweep updates every message once.
-        tolerance: stop once no belief differs from a parent's marginal by more than this.
-            With 0, exactly `max_sweeps` sweeps are taken, and there is no annealing.
+        tolerance: stop once no belief differs from a parent's marginal by more than this. With 0,
+            exactly `max_sweeps` sweeps are taken, with no annealing; expect NOT_CONVERGED.
         unroll: if given, take exactly this many plain sweeps instead, and differentiate marginals
             through them. Otherwise marginals are differentiated implicitly, at the fixed point.
+
+    >>> import latentsp as lsp
+    >>> solver = lsp.Solver(max_sweeps=100, tolerance=1e-3)
+    >>> int(lsp.infer(lsp.chain(3, 2), {}, solver=solver).sweeps)  # a chain needs only one
+    1
     """
 
     max_sweeps: Any = 2000

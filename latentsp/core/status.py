@@ -18,7 +18,29 @@ from latentsp.core.axes import HostOrDevice
 
 
 class Status(enum.IntEnum):
-    """The outcome of a call. Results hold it as an integer array: `result.status == Status.OK`."""
+    """The outcome of a call. Results hold it as an integer array: `result.status == Status.OK`.
+
+    With concrete arguments the three BAD ones raise a `ValueError` instead, and the other failures
+    issue a `StatusWarning`. Under `jit` the BAD ones make the values NaN.
+
+    Attributes:
+        OK: all is well.
+        NOT_CONVERGED: the sweeps or the steps ran out.
+        STALLED: no step lowers the training objective, although this is no optimum.
+        INTERRUPTED: by Ctrl-C; the result is the best labelling so far, or the last step.
+        NO_LABELLING: none within the hard constraints was found, although one may exist.
+        INFEASIBLE: the -inf scores and the evidence forbid every labelling.
+        NOT_FINITE: the training objective or its gradient is NaN or infinite.
+        BAD_SCORES: the potentials hold NaN or +inf.
+        BAD_LABELS: a label is out of range, `Shares` cannot be met, or training has no label.
+        BAD_SETTING: an option, such as the temperature, is out of range.
+        DIVERGED: the training objective ended far above its start.
+        advice: a member's explanation, and what to try.
+
+    >>> import latentsp as lsp
+    >>> lsp.Status(int(lsp.infer(lsp.chain(3, 2), {}).status)).advice
+    'all is well'
+    """
 
     OK = 0
     NOT_CONVERGED = 1
@@ -60,7 +82,15 @@ _ADVICE = {
 
 
 class StatusWarning(UserWarning):
-    """A result whose status is not OK, outside `jit`."""
+    """Issued outside `jit` for a result whose status is not OK, with that status's advice.
+
+    >>> import warnings
+    >>> import latentsp as lsp
+    >>> with warnings.catch_warnings(action="error", category=lsp.StatusWarning):
+    ...     lsp.exact(lsp.chain(3, 2), {"edges": [[0, -float("inf")], [0, 0]]}, [0, 1, -1])
+    Traceback (most recent call last):
+    latentsp.core.status.StatusWarning: exact: infeasible: ...
+    """
 
 
 def flag(condition: ArrayLike, status: Status) -> HostOrDevice:

@@ -49,7 +49,15 @@ class Bucket:
 
 @pytree
 class Dataset:
-    """Examples ready for `train` and `predict`. Build one with `dataset`; `len` counts them."""
+    """Examples ready for `train` and `predict`. Build one with `dataset`; `len` counts them.
+
+    It is a pytree with no public attributes, and can be an argument of a jitted function.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> len(lsp.dataset(lsp.chain(3, 2), np.zeros((10, 3, 4))))
+    10
+    """
 
     buckets: tuple[Bucket, ...]
 

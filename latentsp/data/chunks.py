@@ -88,9 +88,26 @@ def chunked(
 ) -> Chunked:
     """A training set too large for memory: `train` sums the full gradient over chunks of it.
 
-    The arguments are as for `dataset`, but are only indexed, so they can be memory maps or any
-    `Sequence` that loads an example on demand. Chunks are sized so that their data, messages and
-    intermediate values fit in `max_bytes`. Messages start afresh at each visit.
+    Messages start afresh at each visit, and examples are checked when they are read.
+
+    Args:
+        graphs, inputs, labels, weights: as for `dataset`. The first three are only indexed, so they
+            can be memory maps, or any `Sequence` that loads an example on demand.
+        max_bytes: for a chunk's data, messages and intermediate values.
+
+    Returns:
+        An object to pass to `train` in place of a data set; `len` counts its examples.
+
+    Raises:
+        ValueError: if the lengths differ, a weight is bad, or `max_bytes` is not positive. `train`
+            raises one if a single example needs more than `max_bytes`.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> np.save("inputs.npy", np.zeros((100, 3, 4)))
+    >>> inputs, labels = np.load("inputs.npy", mmap_mode="r"), np.zeros((100, 3), int)
+    >>> len(lsp.chunked(lsp.chain(3, 2), inputs, labels, max_bytes=10**8))
+    100
     """
     size = check_lengths(graphs, inputs, labels, weights)
     if not max_bytes > 0:

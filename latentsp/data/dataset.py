@@ -40,6 +40,20 @@ def dataset(
         pad_inputs: pad inputs with zeros to the largest shape in their bucket, so that the model
             compiles a few times, not once for each shape. Only for a model that computes each row
             of its potentials from the same row of its inputs.
+
+    Returns:
+        A `Dataset`.
+
+    Raises:
+        ValueError: if there is no example, the lengths differ, a label does not fit its graph, or a
+            weight is negative or not finite.
+        TypeError: if one of `graphs` is not a `Graph`.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> graphs, inputs = [lsp.chain(3, 2), lsp.chain(2, 2)], [np.ones((3, 4)), np.ones((2, 4))]
+    >>> len(lsp.dataset(graphs, inputs, [[0, -1, 1], [1, 1]]))
+    2
     """
     size = check_lengths(graphs, inputs, labels, weights)
     weights = check_weights(weights, size)

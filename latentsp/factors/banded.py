@@ -117,7 +117,15 @@ class _ByDistance(Factor):
 class Potts(_ByDistance):
     """Potentials for a group of pairs: `weight` where the two states are equal, otherwise 0.
 
-    `weight` is a scalar or (F,), of either sign.
+    Give it in place of the group's tables. Its marginals are a `Potts` of each factor's probability
+    of agreeing. Another arity or shape raises a `ValueError` where it is used.
+
+    Attributes:
+        weight: a scalar or (F,), of either sign.
+
+    >>> import latentsp as lsp
+    >>> lsp.exact(lsp.chain(3, 2), {"edges": lsp.Potts(-1.0)}, [0, -1, -1]).labels.tolist()
+    [0, 1, 0]
     """
 
     weight: ArrayLike
@@ -130,8 +138,17 @@ class Potts(_ByDistance):
 class TruncatedLinear(_ByDistance):
     """Potentials for a group of pairs: `-weight * min(|a - b|, cutoff)` for states a and b.
 
-    `weight` is a scalar or (F,), of either sign; `cutoff` is a fixed positive integer. A message
-    costs states × cutoff.
+    Give it in place of the group's tables. Its marginals are a `TruncatedLinear` of each factor's
+    expected score at weight 1. Another arity or shape raises a `ValueError` where it is used.
+
+    Attributes:
+        weight: a finite scalar or (F,), of either sign.
+        cutoff: a fixed positive integer. A message's cost grows with it.
+
+    >>> import latentsp as lsp
+    >>> smooth = {"edges": lsp.TruncatedLinear(0.5, cutoff=3)}
+    >>> float(lsp.exact(lsp.chain(3, 9), smooth, [0, 1, 8]).score)  # -0.5 × (1 + 3)
+    -2.0
     """
 
     weight: ArrayLike

@@ -56,23 +56,58 @@ class _AllowedCounts:
 class Cardinality(Factor):
     """Potentials that depend only on how many of a factor's variables are not in state 0.
 
-    `scores` is (M + 1,) or (F, M + 1): the score of each count, where the last entry stands for M
-    or more. All of a factor's messages together cost arity × M.
+    Give it in place of a group's tables. All of a factor's messages together cost arity × M. Its
+    marginals are a `Cardinality` of each count's probability. Scores of another shape raise a
+    `ValueError` where it is used.
+
+    Attributes:
+        scores: (M + 1,) or (F, M + 1): the score of each count. The last stands for M or more.
+
+    >>> import latentsp as lsp
+    >>> graph = lsp.factor_graph([2] * 3, {"all": [(0, 1, 2)]})
+    >>> lsp.exact(graph, {"all": lsp.Cardinality([0, 0, 5, 0])}, [0, -1, -1]).labels.tolist()
+    [0, 1, 1]
     """
 
     scores: ArrayLike
 
     @classmethod
     def at_most_one(cls) -> "Cardinality":
+        """The constraint that at most one variable is not in state 0.
+
+        Returns:
+            A `Cardinality` for factors of any arity.
+
+        >>> import latentsp as lsp
+        >>> lsp.Cardinality.at_most_one().scores.tolist()
+        [0.0, 0.0, -inf]
+        """
         return cls(np.array([0, 0, -np.inf], np.float32))
 
     @classmethod
     def exactly_one(cls) -> "Cardinality":
+        """The constraint that exactly one variable is not in state 0.
+
+        Returns:
+            A `Cardinality` for factors of any arity.
+
+        >>> import latentsp as lsp
+        >>> lsp.Cardinality.exactly_one().scores.tolist()
+        [-inf, 0.0, -inf]
+        """
         return cls(np.array([-np.inf, 0, -np.inf], np.float32))
 
     @classmethod
     def at_least_one(cls) -> "Cardinality":
-        """Logical OR."""
+        """The constraint that some variable is not in state 0: a logical OR.
+
+        Returns:
+            A `Cardinality` for factors of any arity.
+
+        >>> import latentsp as lsp
+        >>> lsp.Cardinality.at_least_one().scores.tolist()
+        [-inf, 0.0]
+        """
         return cls(np.array([-np.inf, 0], np.float32))
 
     def _row_shape(self, shape: Axes) -> Axes:

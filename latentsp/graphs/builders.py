@@ -27,7 +27,16 @@ def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None 
         factors: named groups of factors, each (F, arity) variable indices. Factors on the same
             variables are merged: their scores add.
 
-    >>> factor_graph([2, 2, 3], {"edges": [(0, 1)], "triples": [(0, 1, 2)]}).shapes
+    Returns:
+        A graph whose potentials have the key "unary" and one for each group.
+
+    Raises:
+        ValueError: if a count is not a positive integer, a group is ragged or is called "unary",
+            or a row repeats a variable or has one out of range.
+        TypeError: if `factors` is not a dict.
+
+    >>> import latentsp as lsp
+    >>> lsp.factor_graph([2, 2, 3], {"edges": [(0, 1)], "triples": [(0, 1, 2)]}).shapes
     {'unary': (3, 3), 'edges': (1, 2, 2), 'triples': (1, 2, 2, 3)}
     """
     counts = check_num_states(num_states)
@@ -35,7 +44,22 @@ def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None 
 
 
 def chain(length: int, num_states: int) -> Graph:
-    """A chain, whose group "edges" joins variables i and i + 1."""
+    """A chain of variables.
+
+    Args:
+        length: the number of variables, which may be 0.
+        num_states: of every variable.
+
+    Returns:
+        A graph with the group "edges", whose row i joins variables i and i + 1.
+
+    Raises:
+        ValueError: if either is not a suitable integer.
+
+    >>> import latentsp as lsp
+    >>> lsp.chain(3, 2).scopes["edges"].tolist()
+    [[0, 1], [1, 2]]
+    """
     return _lattice(
         (check_count("length", length, 0),), check_count("num_states", num_states, 1), None
     )
@@ -58,7 +82,8 @@ def grid(shape: tuple[int, ...], num_states: int, *, neighbours: int = 4) -> Gra
     Raises:
         ValueError: if a size or a count is not a suitable integer.
 
-    >>> grid((2, 3, 4), 5)
+    >>> import latentsp as lsp
+    >>> lsp.grid((2, 3, 4), 5)
     Graph(variables=24, states=5, depth=12, horizontal=18, vertical=16)
     """
     if np.shape(shape) not in ((2,), (3,)):

@@ -68,8 +68,20 @@ class Merge:
 class Graph:
     """A compiled graphical model's structure. Build one with `factor_graph`, `chain` or `grid`.
 
-    `num_states`, `num_variables`, `max_states`, `scopes` and `shapes` are public; the other
-    attributes may change between releases.
+    It is a pytree, so it can be an argument of a jitted function. Only the attributes below are
+    public; the others may change between releases.
+
+    Attributes:
+        num_states: (N,) each variable's number of states; 0 for one that is padding.
+        num_variables: N, padding included.
+        max_states: K, the most states that a variable has.
+        scopes: for each group, the (F, arity) variables of its factors.
+        shapes: for "unary" and each group, the shape of its potentials.
+
+    >>> import latentsp as lsp
+    >>> graph = lsp.chain(3, 2)
+    >>> graph.num_states.tolist(), graph.shapes
+    ([2, 2, 2], {'unary': (3, 2), 'edges': (2, 2, 2)})
     """
 
     num_states: HostOrDevice  # (N,); 0 for a variable that is padding

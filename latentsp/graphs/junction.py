@@ -36,11 +36,13 @@ def junction_tree(graph: Graph, max_entries: int = 2**26) -> Graph:
 
     Raises:
         ValueError: at once, and with the width, if the tables would be too large.
+        TypeError: if the graph has loops and is traced.
 
-    >>> from latentsp import grid, infer
-    >>> square = junction_tree(grid((2, 2), 2))
-    >>> agree = {"horizontal": np.log([[2, 1], [1, 2]]), "vertical": np.log([[2, 1], [1, 2]])}
-    >>> round(math.exp(infer(square, agree).log_partition))
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> square, agree = lsp.junction_tree(lsp.grid((2, 2), 2)), np.log([[2, 1], [1, 2]])
+    >>> result = lsp.infer(square, {"horizontal": agree, "vertical": agree})
+    >>> round(float(np.exp(result.log_partition)))
     82
     """
     if not isinstance(graph, Graph):

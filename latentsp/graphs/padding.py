@@ -33,9 +33,9 @@ def pad_graphs(
     Raises:
         ValueError: if the graphs cannot be padded together, or one does not fit `like`.
 
-    >>> from latentsp import chain
-    >>> training = pad_graphs([chain(3, 2), chain(5, 2)])
-    >>> pad_graphs([chain(4, 2)], like=training)[0].shapes
+    >>> import latentsp as lsp
+    >>> training = lsp.pad_graphs([lsp.chain(3, 2), lsp.chain(5, 2)])
+    >>> lsp.pad_graphs([lsp.chain(4, 2)], like=training)[0].shapes
     {'unary': (5, 2), 'edges': (4, 2, 2)}
     """
     graphs = list(graphs)

@@ -35,6 +35,18 @@ def region_graph(
         regions: named groups of regions, each (F, arity) variable indices, arity at most 12.
         edges: to enforce fewer agreements, `{(parent group, child group): (E, 2) rows}`. A region
             then agrees with its descendants along these edges only, and with its own variables.
+
+    Returns:
+        A graph with a key for each group. Its `counting` is "uniform" or positive arrays.
+
+    Raises:
+        ValueError: as for `factor_graph`; if a region is too large; or if one of `edges` is out of
+            range, or has a child that is not inside its parent.
+
+    >>> import latentsp as lsp
+    >>> pairs = lsp.grid((2, 2), 2).scopes
+    >>> lsp.region_graph([2] * 4, {**pairs, "squares": lsp.grid_squares((2, 2))})
+    Graph(variables=4, states=2, horizontal=2, squares=1, vertical=2)
     """
     counts = check_num_states(num_states)
     scopes = check_groups(regions, len(counts))
@@ -52,9 +64,16 @@ def region_graph(
 
 
 def grid_squares(shape: tuple[int, int]) -> np.ndarray:
-    """The 2×2 blocks of a row-major grid: rows of top left, top right, bottom left, bottom right.
+    """The 2×2 blocks of a row-major grid, as regions for `region_graph`.
 
-    >>> grid_squares((2, 3)).tolist()
+    Args:
+        shape: (height, width).
+
+    Returns:
+        (blocks, 4) variables: top left, top right, bottom left, bottom right.
+
+    >>> import latentsp as lsp
+    >>> lsp.grid_squares((2, 3)).tolist()
     [[0, 1, 3, 4], [1, 2, 4, 5]]
     """
     pixel = np.arange(shape[0] * shape[1]).reshape(shape)
@@ -63,9 +82,19 @@ def grid_squares(shape: tuple[int, int]) -> np.ndarray:
 
 
 def close_regions(regions: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-    """Add every missing intersection of two or more variables, as groups "overlap2", "overlap3"...
+    """Add every missing intersection of two or more variables, so that overlapping regions agree.
 
-    >>> close_regions({"squares": grid_squares((2, 3))})["overlap2"].tolist()
+    Args:
+        regions: as for `region_graph`.
+
+    Returns:
+        Those groups, and the intersections by their arity in "overlap2", "overlap3" and so on.
+
+    Raises:
+        ValueError: if a group is not (F, arity) indices, or a row repeats a variable.
+
+    >>> import latentsp as lsp
+    >>> lsp.close_regions({"squares": lsp.grid_squares((2, 3))})["overlap2"].tolist()
     [[1, 4]]
     """
     closed = check_groups(regions, 2**31 - 1)

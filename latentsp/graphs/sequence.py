@@ -55,10 +55,11 @@ def sequence(mask: Any, num_states: int) -> Graph:
     Raises:
         ValueError: if the mask is not a vector of booleans.
 
-    >>> from latentsp import decode
-    >>> graph = sequence([True, False, True, False], 2)
-    >>> decode(graph, {"start": np.array([0.0, 1]), "edges": 1 - np.eye(2)}).labels.tolist()
-    [1, -1, 0, -1]
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> graph = lsp.sequence([True, False, True], 2)
+    >>> lsp.decode(graph, {"start": [0, 1], "edges": 1 - np.eye(2)}).labels.tolist()
+    [1, -1, 0]
     """
     mask = _check_mask(mask)
     xp, size, full = namespace(mask), len(mask), chain(min(len(mask), 2), num_states)

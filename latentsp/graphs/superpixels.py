@@ -13,7 +13,7 @@ from latentsp.graphs.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class Superpixels:
-    """The regions of an image or a volume, and which of them touch.
+    """The regions of an image or a volume, and which of them touch. Build one with `from_image`.
 
     Attributes:
         index: each pixel's region, from 0 to N - 1; -1 for a pixel in none.
@@ -21,13 +21,10 @@ class Superpixels:
         edges: (E, 2) the regions that touch, the lower number first.
         boundaries: (E,) the number of pairs of pixels across each edge.
 
-    >>> regions = Superpixels.from_image([[5, 5, 9], [7, 7, 9]])
+    >>> import latentsp as lsp
+    >>> regions = lsp.Superpixels.from_image([[5, 5, 9], [7, 7, 9]])
     >>> regions.edges.tolist(), regions.boundaries.tolist()
     ([[0, 1], [0, 2], [1, 2]], [2, 1, 1])
-    >>> regions.pool([[1, 3, 0], [4, 4, 1]]).tolist()
-    [2.0, 4.0, 0.5]
-    >>> regions.to_pixels(["sky", "sea", "sun"]).tolist()
-    [['sky', 'sky', 'sun'], ['sea', 'sea', 'sun']]
     """
 
     index: np.ndarray
@@ -39,7 +36,19 @@ class Superpixels:
     def from_image(cls, segments: ArrayLike) -> "Superpixels":
         """Find the regions of an integer image, as `skimage.segmentation.slic` returns one.
 
-        Any numbers will do, and regions keep their order. Negative ones mark pixels to leave out.
+        Args:
+            segments: an image or a volume of region numbers. Any numbers will do, and regions keep
+                their order. Negative ones mark pixels to leave out.
+
+        Returns:
+            The `Superpixels`.
+
+        Raises:
+            ValueError: if `segments` is not integers with two or three axes.
+
+        >>> import latentsp as lsp
+        >>> lsp.Superpixels.from_image([[9, 5, 5, -3]]).index.tolist()
+        [[1, 0, 0, -1]]
         """
         image = np.asarray(segments)
         if image.dtype.kind not in "iu" or image.ndim not in (2, 3):
@@ -57,7 +66,21 @@ class Superpixels:
         return cls(index, sizes, *np.unique(pairs, axis=0, return_counts=True))
 
     def graph(self, num_states: int) -> Graph:
-        """A variable for each region, with the group "edges"."""
+        """The graph of regions that touch.
+
+        Args:
+            num_states: of every region.
+
+        Returns:
+            A graph with a variable for each region, whose group "edges" has the rows of `edges`.
+
+        Raises:
+            ValueError: if `num_states` is not a positive integer.
+
+        >>> import latentsp as lsp
+        >>> lsp.Superpixels.from_image([[0, 0, 1]]).graph(4)
+        Graph(variables=2, states=4, edges=1)
+        """
         counts = np.full(len(self.sizes), check_count("num_states", num_states, 1))
         return factor_graph(counts, {"edges": self.edges})
 
@@ -68,7 +91,21 @@ class Superpixels:
         return values[self.index >= 0]
 
     def pool(self, image: ArrayLike) -> np.ndarray:
-        """(N, ...): each region's mean of an image, which may have further axes of features."""
+        """Average an image over each region.
+
+        Args:
+            image: of the shape of `index`, perhaps with further axes of features.
+
+        Returns:
+            (N, ...) each region's mean.
+
+        Raises:
+            ValueError: if the image has another shape.
+
+        >>> import latentsp as lsp
+        >>> lsp.Superpixels.from_image([[0, 0, 1]]).pool([[1, 3, 5]]).tolist()
+        [2.0, 5.0]
+        """
         values, owners = self._inside(image), self.index[self.index >= 0]
         shape = len(self.sizes), len(owners)
         means = sparse.csr_array((1 / self.sizes[owners], (owners, np.arange(len(owners)))), shape)
@@ -76,7 +113,21 @@ class Superpixels:
         return (means @ flat).reshape(len(self.sizes), *values.shape[1:])
 
     def vote(self, labels: ArrayLike) -> np.ndarray:
-        """(N,): each region's commonest label, ignoring -1; and -1 where it has no other."""
+        """Give each region its pixels' commonest label.
+
+        Args:
+            labels: an integer for each pixel, with -1 for unknown.
+
+        Returns:
+            (N,) labels: the lowest in a tie, and -1 for a region with no known one.
+
+        Raises:
+            ValueError: if `labels` has another shape than `index`, or other values.
+
+        >>> import latentsp as lsp
+        >>> lsp.Superpixels.from_image([[0, 0, 1]]).vote([[-1, 2, -1]]).tolist()
+        [2, -1]
+        """
         values, owners = self._inside(labels), self.index[self.index >= 0]
         if values.ndim > 1 or values.dtype.kind not in "iub" or (values.astype(int) < -1).any():
             raise ValueError("labels must be an integer for each pixel, with -1 for unknown")
@@ -85,7 +136,22 @@ class Superpixels:
         return votes.argmax(1) - 1
 
     def to_pixels(self, values: ArrayLike, outside: Any = -1) -> np.ndarray:
-        """An image in which each pixel has its region's row of (N, ...) `values`, or `outside`."""
+        """Paint each region's pixels with its value.
+
+        Args:
+            values: (N, ...) a row for each region, such as its label or its marginals.
+            outside: the value of pixels in no region.
+
+        Returns:
+            An image of the shape of `index`, with any further axes of `values`.
+
+        Raises:
+            ValueError: if `values` does not have N rows.
+
+        >>> import latentsp as lsp
+        >>> lsp.Superpixels.from_image([[0, 0, 1]]).to_pixels(["sky", "sun"]).tolist()
+        [['sky', 'sky', 'sun']]
+        """
         rows = np.asarray(values)
         if rows.shape[:1] != self.sizes.shape:
             raise ValueError(

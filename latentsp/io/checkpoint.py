@@ -1,4 +1,4 @@
-"""One file format for parameters, training states and estimators. See docs/saving.md.
+"""One file format for parameters, training states and estimators.
 
 A file is an uncompressed zip archive: `manifest.json` describes a tree, and each array is a member
 of raw little-endian bytes. Loading runs no code from the file.
@@ -115,9 +115,22 @@ def _encode(value: Any, arrays: list[np.ndarray], place: str) -> Any:
 
 
 def save(path: PathLike, value: Any) -> None:
-    """Write parameters, a `Fit`, its state, a fitted estimator, or any pytree of them.
+    """Write a value to a file that `load` reads.
 
     The file is replaced in one step: a crash or a failed write leaves the previous one whole.
+
+    Args:
+        path: of the file.
+        value: parameters, a `Fit`, its state, a fitted estimator, or any pytree of them.
+
+    Raises:
+        TypeError: if the value holds something else, such as a function. The error says where.
+        OSError: if the file cannot be written.
+
+    >>> import latentsp as lsp
+    >>> lsp.save("params.lsp", {"edges": lsp.Potts(0.5)})
+    >>> lsp.load("params.lsp")
+    {'edges': Potts(weight=0.5)}
     """
     if not isinstance(path, PathLike):
         raise TypeError(f"save takes the path first, then the value; got a {type(path).__name__}")
@@ -209,11 +222,28 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
 
 
 def load(path: PathLike, *, like: Any = None) -> Any:
-    """Read what `save` wrote.
+    """Read what `save` wrote. It runs no code from the file.
 
     Args:
-        like: needed only if the value holds pytree classes of your own, such as named tuples or
-            Equinox modules: a value with the same names. For a `Fit`, its parameters will do.
+        path: of the file.
+        like: needed only if the value holds a `Graph`, a query's result, or pytree classes of your
+            own, such as named tuples or Equinox modules: a value with the same names. For a `Fit`,
+            its parameters will do.
+
+    Returns:
+        The value.
+
+    Raises:
+        ValueError: if the file is damaged, foreign or from a newer release, or if `like` is needed
+            and is missing or does not fit.
+        OSError: if the file cannot be opened.
+
+    >>> from collections import namedtuple
+    >>> import latentsp as lsp
+    >>> Layer = namedtuple("Layer", "scale bias")
+    >>> lsp.save("layer.lsp", Layer(2.0, 0.5))
+    >>> lsp.load("layer.lsp", like=Layer(0.0, 0.0))
+    Layer(scale=2.0, bias=0.5)
     """
     with open(path, "rb") as file:
         if file.read(64)[30:43] != b"manifest.json":

@@ -28,11 +28,27 @@ def _holds_logs(path: PathLike) -> bool:
 
 
 def read_uai(path: PathLike, *, log_base: float = math.e) -> tuple[Graph, dict[str, np.ndarray]]:
-    """Read a MARKOV or BAYES model as a graph and its potentials, natural logs in float64.
+    """Read a MARKOV or BAYES model in the UAI format.
 
-    A name ending in `.gz` or `.xz` is decompressed. A `.LG` file holds logarithms, whose base the
-    format leaves open: `log_base` gives it. Variables keep their numbers; factors are merged and
-    regrouped by shape.
+    Args:
+        path: of the file. A name ending in `.gz` or `.xz` is decompressed, and a `.LG` file holds
+            logarithms.
+        log_base: the base of those, which the format leaves open.
+
+    Returns:
+        A graph and its potentials, which are natural logs in float64. Variables keep their numbers.
+        Factors are merged, and grouped under the name of their shape, such as "3x2".
+
+    Raises:
+        ValueError: if the file is malformed or too large; the error gives the line.
+        OSError: if it cannot be opened.
+
+    >>> from pathlib import Path
+    >>> import latentsp as lsp
+    >>> _ = Path("pair.uai").write_text("MARKOV  2  2 2  1  2 0 1  4  1 5 3 3")
+    >>> graph, potentials = lsp.read_uai("pair.uai")
+    >>> graph, lsp.exact(graph, potentials).labels.tolist()
+    (Graph(variables=2, states=2, 2x2=1), [0, 1])
     """
     if not 1 < log_base < math.inf:
         raise ValueError(f"log_base must be above 1; got {log_base}")
@@ -149,10 +165,24 @@ def _as_weight(score: float) -> str:
 
 
 def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
-    """Write a MARKOV model: natural logs if the name ends in `.LG`, otherwise weights.
+    """Write a MARKOV model in the UAI format.
 
     Weights beyond the range of float64, such as exp(-1000), are written in full. `read_uai` reads
     them back. Other tools may need `.LG` for those, and may not accept -inf in one.
+
+    Args:
+        path: of the file. It gets natural logs if it is named `.LG`, otherwise weights. A further
+            `.gz` or `.xz` compresses it.
+        graph, potentials: as for `infer`. Structured potentials become dense tables.
+
+    Raises:
+        ValueError: as for `infer`, and for more than 2²⁷ table entries.
+        OSError: if the file cannot be written.
+
+    >>> import latentsp as lsp
+    >>> lsp.write_uai("chain.uai.gz", lsp.chain(3, 2), {"edges": lsp.Potts(1.0)})
+    >>> lsp.read_uai("chain.uai.gz")[1]["2x2"][0].round(3).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
     """
     factors = list_factors(graph, potentials, None, max_entries=MAX_ENTRIES)
     show: Any = repr if _holds_logs(path) else _as_weight

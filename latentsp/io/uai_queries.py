@@ -13,7 +13,25 @@ from latentsp.model.evidence import check_evidence, refuse_shares
 
 
 def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
-    """Read `count variable state ...`, perhaps led by a sample count of 1, as (N,) evidence."""
+    """Read a UAI evidence file: `count variable state ...`, perhaps led by a sample count of 1.
+
+    Args:
+        path: of the file.
+        graph: the model's.
+
+    Returns:
+        (N,) states with -1 for unknown.
+
+    Raises:
+        ValueError: if the file is malformed, holds several samples, or does not fit the graph.
+        OSError: if it cannot be opened.
+
+    >>> from pathlib import Path
+    >>> import latentsp as lsp
+    >>> _ = Path("chain.evid").write_text("1  2 0")
+    >>> lsp.read_evidence("chain.evid", lsp.chain(3, 2)).tolist()
+    [-1, -1, 0]
+    """
     tokens, size = Tokens(path), graph.num_variables
     if tokens.words[:1] == ["1"] and tokens.remaining % 2 == 0:
         tokens.take(1, "the sample count")
@@ -37,7 +55,24 @@ def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
 
 
 def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
-    """Write (N,) evidence, with -1 for unknown."""
+    """Write a UAI evidence file.
+
+    Args:
+        path: of the file.
+        graph: the model's.
+        evidence: (N,) states with -1 for unknown.
+
+    Raises:
+        ValueError: if the evidence is a mask, or does not fit the graph.
+        TypeError: for `Shares`.
+        OSError: if the file cannot be written.
+
+    >>> from pathlib import Path
+    >>> import latentsp as lsp
+    >>> lsp.write_evidence("chain.evid", lsp.chain(3, 2), [-1, -1, 0])
+    >>> Path("chain.evid").read_text().strip()
+    '1 2 0'
+    """
     states = check_evidence(graph, refuse_shares(evidence, "an evidence file"))
     if states is None or states.ndim != 1:
         raise ValueError("an evidence file holds single states: give (N,) integers, not a mask")
@@ -47,7 +82,25 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
 
 
 def read_query(path: PathLike, graph: Graph) -> np.ndarray:
-    """Read `count variable ...`: the variables that marginal MAP maximises over, in file order."""
+    """Read a UAI query file, `count variable ...`: the variables that marginal MAP maximises over.
+
+    Args:
+        path: of the file.
+        graph: the model's.
+
+    Returns:
+        Their indices, in file order. The `hidden` of `decode` and `exact` is a mask of the others.
+
+    Raises:
+        ValueError: if the file is malformed, or a variable is repeated or out of range.
+        OSError: if it cannot be opened.
+
+    >>> from pathlib import Path
+    >>> import latentsp as lsp
+    >>> _ = Path("chain.query").write_text("2  2 0")
+    >>> lsp.read_query("chain.query", lsp.chain(3, 2)).tolist()
+    [2, 0]
+    """
     tokens, size = Tokens(path), graph.num_variables
     count = tokens.integer("the number of query variables", 0, size)
     variables = tokens.integers(count, "the query variables", 0, size - 1)

@@ -31,6 +31,11 @@ class LossInfo:
     Attributes:
         messages: opaque; pass them back on the next visit to this example.
         status: a `Status` value.
+
+    >>> import latentsp as lsp
+    >>> _, info = lsp.loss_with_messages(lsp.chain(3, 2), {}, [0, -1, 1])
+    >>> info
+    LossInfo(status=OK)
     """
 
     messages: tuple[Messages, Messages]
@@ -53,10 +58,10 @@ def loss(
     clamped_loss: TaskLossArgument = None,
     hidden_temperature: Any = None,
 ) -> Array:
-    """One example's term of Program 1: A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ).
+    """One example's loss, to differentiate: by default the negative log-likelihood of its labels.
 
-    Bad values raise when they are concrete; under `jit` the loss and its gradient are NaN, and
-    `loss_with_messages` gives the status.
+    In general it is the example's term of Program 1, the free problem less the clamped one:
+    A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ), where A is `infer`'s `log_partition`.
 
     Args:
         graph, potentials, temperature, counting, solver: as for `infer`.
@@ -70,8 +75,16 @@ def loss(
         hidden_temperature: a temperature, no lower than `temperature`, for the variables with no
             label. With `temperature=0`, a value of 1 gives the marginal structured SVM.
 
-    >>> from latentsp import chain
-    >>> round(float(loss(chain(3, 2), {}, [0, -1, 1])), 4)  # ln 8 − ln 2
+    Returns:
+        A scalar; +inf if the potentials forbid the labels. Outside `jit`, that or not converging
+        issues a `StatusWarning`.
+
+    Raises:
+        ValueError: as for `infer`, and if `labels` is None. For bad values that are traced, the
+            loss and its gradient are NaN instead, and `loss_with_messages` gives the status.
+
+    >>> import latentsp as lsp
+    >>> round(float(lsp.loss(lsp.chain(3, 2), {}, [0, -1, 1])), 4)  # ln 8 − ln 2
     1.3863
     """
     options = clamped_counting, clamped_loss, hidden_temperature
@@ -94,9 +107,28 @@ def loss_with_messages(
     clamped_loss: TaskLossArgument = None,
     hidden_temperature: Any = None,
 ) -> tuple[Array, LossInfo]:
-    """`loss`, starting from the `messages` of an earlier call. Use it with `has_aux=True`.
+    """`loss`, starting from the messages of an earlier call. Use it with `has_aux=True`.
 
     With a few sweeps for each call, this blends inference into your own training loop.
+
+    Args:
+        graph, potentials, labels, temperature, counting, task_loss, solver, clamped_counting,
+            clamped_loss, hidden_temperature: as for `loss`.
+        messages: those of this example's last `LossInfo`; None starts afresh.
+
+    Returns:
+        The loss, and a `LossInfo`.
+
+    Raises:
+        ValueError: as for `loss`, and for messages that do not fit the graph.
+        TypeError: if `messages` does not come from this function.
+
+    >>> import latentsp as lsp
+    >>> graph, labels = lsp.chain(3, 2), [0, -1, 1]
+    >>> _, info = lsp.loss_with_messages(graph, {}, labels)
+    >>> value, info = lsp.loss_with_messages(graph, {}, labels, info.messages)
+    >>> round(float(value), 4)
+    1.3863
     """
     options = clamped_counting, clamped_loss, hidden_temperature
     criterion = check_program(graph, temperature, counting, task_loss, solver, *options)
@@ -116,8 +148,23 @@ def marginal_loss(
 ) -> Array:
     """−Σ log b_i(label_i) over the labelled variables, differentiated through inference.
 
-    This trains for the approximate marginals that prediction will use (Domke, 2013). Predict with
-    the same solver.
+    This trains for the approximate marginals that prediction will use (Domke, 2013).
+
+    Args:
+        graph, potentials, temperature, counting: as for `infer`.
+        labels: (N,) states with -1 for unknown, or an (N, K) mask, whose states' beliefs add.
+        solver: by default 10 unrolled sweeps. Predict with the same one.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: as for `loss`.
+        TypeError: for `Shares`.
+
+    >>> import latentsp as lsp
+    >>> round(float(lsp.marginal_loss(lsp.chain(3, 2), {}, [0, -1, 1])), 4)  # 2 ln 2
+    1.3863
     """
     criterion = Marginal(check_settings(graph, temperature, counting, solver))
     return _checked(graph, potentials, labels, criterion, None, "marginal_loss").value

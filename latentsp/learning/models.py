@@ -16,11 +16,23 @@ from latentsp.model.evidence import as_mask
 def linear(weights: Any, features: Mapping[str, Any]) -> dict[str, Array]:
     """A model that is linear in its weights, to pass to `train` and `predict`.
 
-    With one (D,) vector of weights, this is the paper's θ = w · φ: each key's features have the
-    shape of its potentials and a last axis of D.
+    Args:
+        weights: a dict of (D, K1, ...) arrays by key. One without features is used as it is, such
+            as a shared table. Or one (D,) vector for all keys, as in the paper's θ = w · φ.
+        features: one example's, by key. With a dict of weights they are (rows, D), and `dataset`
+            takes sparse ones too. With a vector they have their potentials' shape, and then D.
 
-    With a dict of weights, a key's (rows, D) features, dense or sparse, multiply its (D, K1, ...)
-    weights. Weights without features are used as they are, such as a shared table.
+    Returns:
+        The potentials.
+
+    Raises:
+        ValueError: if a key has features but no weights.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> weights = {"unary": np.array([[0.0, 1], [2, 0], [0, 3]]), "edges": np.eye(2)}
+    >>> lsp.linear(weights, {"unary": np.tri(3)})["unary"].tolist()
+    [[0.0, 1.0], [2.0, 1.0], [2.0, 4.0]]
     """
     if not isinstance(weights, Mapping):
         return {name: jnp.asarray(phi) @ weights for name, phi in features.items()}
@@ -34,12 +46,23 @@ def linear(weights: Any, features: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> np.ndarray:
-    """Give each label several hidden states: a mask with a last axis of labels × states.
+    """Give each label several hidden states.
 
-    State s belongs to label `s // states_per_label`. Start from `perturb`ed weights, or the states
-    of a label stay identical.
+    Start from `perturb`ed weights, or the states of a label stay identical.
 
-    >>> split_labels([1, -1], 2, 2).astype(int).tolist()
+    Args:
+        labels: integers of any shape with -1 for unknown, or masks with a last axis of labels.
+        num_labels: how many labels there are.
+        states_per_label: state s belongs to label `s // states_per_label`.
+
+    Returns:
+        Masks of the allowed states, with a last axis of `num_labels * states_per_label`.
+
+    Raises:
+        ValueError: if a label is out of range.
+
+    >>> import latentsp as lsp
+    >>> lsp.split_labels([1, -1], 2, 2).astype(int).tolist()
     [[0, 0, 1, 1], [1, 1, 1, 1]]
     """
     given = np.asarray(labels)
@@ -49,7 +72,23 @@ def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> n
 
 
 def perturb(key: Array, params: Any, *, scale: float = 0.1) -> Any:
-    """Add Gaussian noise to every parameter, which breaks the symmetry between hidden states."""
+    """Add Gaussian noise to every parameter, which breaks the symmetry between hidden states.
+
+    Args:
+        key: a JAX random key.
+        params: any pytree of arrays.
+        scale: the noise's standard deviation.
+
+    Returns:
+        New parameters with the same structure and shapes.
+
+    >>> import jax
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> params = lsp.perturb(jax.random.key(0), {"unary": np.zeros((3, 2))})
+    >>> len(np.unique(params["unary"]))
+    6
+    """
     leaves, structure = jax.tree.flatten(params)
     keys = jax.random.split(key, len(leaves))
 

@@ -48,14 +48,31 @@ def predict(
     solver: Solver = DEFAULT_SOLVER,
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
-    """For each example, each variable's likeliest state. The data set's labels are ignored.
+    """For each example, each variable's likeliest state.
 
     Args:
-        model, params, data, mesh: as for `train`.
-        joint: give the best labelling instead, as `decode` does. Temperature 0 implies it.
+        model, params, mesh: as for `train`.
+        data: from `dataset`. Its labels are ignored.
+        joint: give the best labelling instead, as `decode` does under `jit`. Temperature 0
+            implies it.
         evidence: known labels for each example, in the form of `dataset`'s.
         hidden: for each example, an (N,) mask of variables to sum out; implies `joint`.
         temperature, counting, solver: as for `infer`.
+
+    Returns:
+        A list of (N,) states in the order of the examples; -1 for padding and for variables that
+        were summed out. If any example's status is not OK, there is a `StatusWarning`.
+
+    Raises:
+        ValueError: as for `infer`, and if `evidence` or `hidden` is not one for each example.
+        TypeError: if `data` is not a `Dataset`, `params` is a `Fit`, or `hidden` meets `Shares`.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]})
+    >>> params = {"unary": np.array([[1.0, 0], [0, 1], [0, 1]]), "edges": np.zeros((2, 2))}
+    >>> lsp.predict(lsp.linear, params, data)[0].tolist()
+    [0, 1, 1]
     """
     if joint or hidden is not None or (is_concrete(temperature) and temperature == 0):
         task, temperature = "joint", 1.0  # at which hidden variables are summed out
@@ -76,7 +93,24 @@ def predict_marginals(
     solver: Solver = DEFAULT_SOLVER,
     mesh: Mesh | None = None,
 ) -> list[np.ndarray]:
-    """For each example, its variables' (N, K) marginals. The arguments are as for `predict`."""
+    """For each example, its variables' marginals.
+
+    Args:
+        model, params, data, evidence, temperature, counting, solver, mesh: as for `predict`.
+
+    Returns:
+        A list of (N, K) arrays in the order of the examples; 0 for padding.
+
+    Raises:
+        ValueError, TypeError: as for `predict`.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> lsp.predict_marginals(lsp.linear, params, data)[0].round(2).tolist()
+    [[0.5, 0.5], [0.5, 0.5], [0.5, 0.5]]
+    """
     options = temperature, counting, solver
     return _predict(model, params, data, "marginals", evidence, None, options, mesh)
 

@@ -21,9 +21,21 @@ from latentsp.learning.objective import Store
 
 @pytree
 class TrainState:
-    """All that training needs to go on, apart from the parameters.
+    """All that training needs to go on, apart from the parameters. `save` can write it.
 
     Only `step` and `optimizer_state` are public.
+
+    Attributes:
+        step: how many have been taken, over all the calls that led to this state.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> first = lsp.train(lsp.linear, params, data, check_every=1, callback=lambda fit: True)
+    >>> rest = lsp.train(lsp.linear, first.params, data, state=first.state)
+    >>> int(rest.state.step) - int(rest.steps)
+    1
     """
 
     step: Array
@@ -33,7 +45,28 @@ class TrainState:
     kind: str = static(default="")  # the optimizer's name; the first release did not store it
 
     def optimizer_state(self, optimizer: optax.GradientTransformation, params: Any) -> Any:
-        """The state of the `optimizer` that trained these `params`, in optax's own classes."""
+        """The state of an optax optimizer, in optax's own classes.
+
+        Args:
+            optimizer: the one that was trained with, or one made of the same parts.
+            params: the parameters; only their structure, shapes and types matter.
+
+        Returns:
+            What `optimizer.update` would take next.
+
+        Raises:
+            ValueError: if the state comes from another optimizer, or from other parameters.
+
+        >>> import optax
+        >>> import numpy as np
+        >>> import latentsp as lsp
+        >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+        >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+        >>> adam = optax.adam(0.1)
+        >>> state = lsp.Trainer(lsp.linear, optimizer=adam).init(params, data)
+        >>> state.optimizer_state(adam, params)[0].mu["edges"].shape
+        (2, 2)
+        """
         template = jax.eval_shape(
             functools.partial(optimizers.init, optimizer), Statistics.split(params)[0]
         )

@@ -101,11 +101,29 @@ def train(
         keep_messages: False starts each visit from fresh messages, which saves their memory.
         tolerance: the default optimizer stops when ten steps gain less than this share, if the
             gradient is small and the messages have converged.
-        validation: held-out data. Training stops after `patience` checks without a new best loss,
-            not counting those while it is still cooling.
+        validation: a held-out data set, whose loss is measured at each check.
+        patience: stop after this many checks without a new best held-out loss, not counting those
+            while training is still cooling.
         callback: called with the `Fit` so far at each check; it may return True to stop.
         check_every: steps between checks.
         progress: show a progress bar; needs the extra "progress".
+
+    Returns:
+        A `Fit`. A status other than OK issues a `StatusWarning`, unless it is NOT_CONVERGED after
+        the callback stopped the run, or under an optimizer other than the default L-BFGS.
+
+    Raises:
+        ValueError: as for `loss`; if an option is out of range, nothing is labelled, or `state` is
+            another optimizer's; and for streams, validation, callbacks or progress under `jit`.
+        TypeError: if `params` holds anything but floats, or `data` is none of the above.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> fit = lsp.train(lsp.linear, params, data)
+    >>> lsp.Status(int(fit.status)).name, lsp.predict(lsp.linear, fit.params, data)[0][::2].tolist()
+    ('OK', [0, 1])
     """
     for name, value, least in (
         ("max_steps", max_steps, 0),

@@ -28,8 +28,17 @@ class StepInfo:
 
     Attributes:
         objective: Program 1 after the step.
-        converged: whether the default optimizer has nothing left to gain.
+        converged: whether the default L-BFGS has nothing left to gain.
         status: a `Status` value, OK unless the step failed.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> trainer = lsp.Trainer(lsp.linear)
+    >>> *_, info = trainer.update(params, trainer.init(params, data), data)
+    >>> bool(info.converged), lsp.Status(int(info.status)).name
+    (False, 'OK')
     """
 
     objective: Array
@@ -45,6 +54,22 @@ class Trainer:
 
     Each `update` evaluates the objective at its start as well as at its end, so that the data may
     change between calls. `train` avoids that repetition.
+
+    Args:
+        model, temperature, counting, task_loss, regularization, norm, optimizer, batch_size,
+            solver, sweeps_per_step, mesh, clamped_counting, clamped_loss, hidden_temperature,
+            criterion, keep_messages, tolerance, l1: as for `train`. The methods check them.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+    >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+    >>> trainer = lsp.Trainer(lsp.linear)
+    >>> state = trainer.init(params, data)
+    >>> for _ in range(3):
+    ...     params, state, info = trainer.update(params, state, data)
+    >>> int(state.step)
+    3
     """
 
     model: ModelFunction
@@ -69,7 +94,26 @@ class Trainer:
 
     @placing_its_arrays
     def init(self, params: Any, data: Dataset, key: Array | None = None) -> TrainState:
-        """The state before the first step."""
+        """Prepare for the first step.
+
+        Args:
+            params, key: as for `train`.
+            data: from `dataset`, with labels.
+
+        Returns:
+            A `TrainState`.
+
+        Raises:
+            ValueError: if an option is out of range, or the data set has no labels.
+            TypeError: if `params` holds anything but floats, or `data` is not a `Dataset`.
+
+        >>> import numpy as np
+        >>> import latentsp as lsp
+        >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+        >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+        >>> int(lsp.Trainer(lsp.linear).init(params, data).step)
+        0
+        """
         check_dataset(data)
         run = prepare(self, params, data, None, key, 0)
         return run.conclude(run.start)[0]
@@ -78,7 +122,29 @@ class Trainer:
     def update(
         self, params: Any, state: TrainState, data: Dataset
     ) -> tuple[Any, TrainState, StepInfo]:
-        """One step of Program 2."""
+        """Take one step: solve the clamped problems, sweep the free ones, and move the weights.
+
+        Args:
+            params: the current parameters.
+            state: from `init`, the last `update`, or a `Fit`.
+            data: from `dataset`. If its shapes have changed, kept messages start afresh.
+
+        Returns:
+            The new parameters, the new `TrainState`, and a `StepInfo`.
+
+        Raises:
+            ValueError: as for `init`; for another optimizer's state, or a multi-process mesh.
+            TypeError: as for `init`.
+
+        >>> import numpy as np
+        >>> import latentsp as lsp
+        >>> data = lsp.dataset(lsp.chain(3, 2), {"unary": np.eye(3)[None]}, [[0, -1, 1]])
+        >>> params = {"unary": np.zeros((3, 2)), "edges": np.zeros((2, 2))}
+        >>> trainer = lsp.Trainer(lsp.linear)
+        >>> params, state, info = trainer.update(params, trainer.init(params, data), data)
+        >>> bool(info.objective < np.log(4))  # where it began
+        True
+        """
         check_dataset(data)
         if self.mesh is not None and self.mesh.is_multi_process:
             raise ValueError(

@@ -18,7 +18,18 @@ MAX_ZEROS = 2**25  # beyond this, one row of them stands for all: memory counts 
 
 @pytree
 class Messages:
-    """An opaque warm start. Exact inference needs none, and leaves it empty."""
+    """An opaque warm start, from `infer`. Exact inference needs none, and leaves it empty.
+
+    It is a pytree with no public attributes. One whose shapes do not fit the graph raises a
+    `ValueError` where it is used.
+
+    >>> import latentsp as lsp
+    >>> graph = lsp.chain(3, 2)
+    >>> earlier = lsp.infer(graph, {"edges": [[1.0, 0], [0, 1]]})
+    >>> later = lsp.infer(graph, {"edges": [[1.1, 0], [0, 1]]}, messages=earlier.messages)
+    >>> bool(later.converged)
+    True
+    """
 
     arrays: dict[str, HostOrDevice]  # group -> (factors, positions, states)
 

@@ -17,19 +17,20 @@ class Shares:
     """A label or evidence that also bounds the share of an example's variables in each state.
 
     The bounds hold in expectation under the beliefs, and so need not hold in one decoded labelling.
-    A bound of at most 0 forbids the state outright. All attributes are optional.
+    A bound of at most 0 forbids the state outright. Bounds that cannot be met raise a `ValueError`
+    where they are used, or set a status under `jit`. All attributes are optional.
 
     Attributes:
         labels: (N,) states with -1 for unknown, or an (N, K) mask of the allowed states.
         at_least, at_most: (K,) shares from 0 to 1. Give both for known proportions.
         sizes: (N,) how much each variable counts, such as a superpixel's area.
 
-    Bounds that cannot be met raise a `ValueError` where they are used, or set a status under `jit`.
-
-    >>> from latentsp import chain, infer
-    >>> beliefs = infer(chain(4, 2), {}, Shares(at_least=[0, 0.75])).marginals["unary"]
-    >>> round(float(beliefs[:, 1].mean()), 3)
-    0.75
+    >>> import latentsp as lsp
+    >>> mostly_ones = lsp.Shares(at_least=[0, 0.75])
+    >>> data = lsp.dataset(lsp.chain(3, 2), [[0.2, 0.9, 0.8]], [mostly_ones])
+    >>> lsp.infer(lsp.chain(3, 2), {}, lsp.Shares([0, -1, -1], at_least=[0, 0.75]))
+    Traceback (most recent call last):
+    ValueError: evidence: the labels allow state 1 less room than at_least requires
     """
 
     labels: Any = None
@@ -48,7 +49,14 @@ class Shares:
             labels, sizes: as for the class.
             room: the least that each takes, as a fraction of an even share.
 
-        >>> Shares.from_tags([True, False, True], room=0.5).at_least.tolist()
+        Returns:
+            `Shares` with those bounds.
+
+        Raises:
+            ValueError: if `present` is not a boolean for each state.
+
+        >>> import latentsp as lsp
+        >>> lsp.Shares.from_tags([True, False, True], room=0.5).at_least.tolist()
         [0.25, 0.0, 0.25]
         """
         tags = to_host(as_array(present))

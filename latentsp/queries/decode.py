@@ -34,8 +34,8 @@ def decode(
 
     On a loopy graph this chooses by the model's structure among a minimum cut, elimination, message
     passing, mini-buckets, annealing and a search of neighbourhoods, and stops at a proof. Ctrl-C
-    then returns the best so far, with status INTERRUPTED. Under `jit` or `vmap`, and with `hidden`
-    or `Shares`, only message passing runs.
+    then returns the best so far, with status INTERRUPTED. Under `jit` or `vmap` it only passes
+    messages; with `hidden` or `Shares` it does that, and backtracks if a constraint is broken.
 
     Args:
         graph, potentials, evidence: as for `infer`.
@@ -50,11 +50,12 @@ def decode(
         A `Decoding`.
 
     Raises:
-        ValueError: for wrong shapes, and for bad values that are concrete.
+        ValueError: as for `infer`, and for `seconds` that are not positive or are under `jit`.
+        TypeError: for `hidden` together with `Shares`.
 
-    >>> from latentsp import chain
-    >>> decode(chain(2, 2), {"edges": jnp.log(jnp.array([[0.0, 5], [3, 3]]))}).labels.tolist()
-    [0, 1]
+    >>> import latentsp as lsp
+    >>> lsp.decode(lsp.chain(3, 2), {"edges": [[0, 1], [1, 0]]}, [1, -1, -1]).labels.tolist()
+    [1, 0, 1]
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     if hidden is not None:

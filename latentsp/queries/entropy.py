@@ -44,8 +44,8 @@ def entropy(
     Raises:
         ValueError: for wrong shapes, and for bad values that are concrete.
 
-    >>> from latentsp import chain
-    >>> round(float(entropy(chain(3, 2), {}, [0, -1, -1])), 4)  # ln 4
+    >>> import latentsp as lsp
+    >>> round(float(lsp.entropy(lsp.chain(3, 2), {}, [0, -1, -1])), 4)  # ln 4
     1.3863
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)

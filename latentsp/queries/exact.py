@@ -29,6 +29,11 @@ class Exact:
         labels: (N,) the best labelling; -1 for padding and for variables that were summed out.
         score: its score.
         status: a `Status` value.
+
+    >>> import latentsp as lsp
+    >>> result = lsp.exact(lsp.chain(3, 2), {}, [0, -1, 1])
+    >>> result.marginals["unary"].round(3).tolist()
+    [[1.0, 0.0], [0.5, 0.5], [0.0, 1.0]]
     """
 
     marginals: dict[str, np.ndarray]
@@ -61,12 +66,25 @@ def exact(
     hidden: Any = None,
     max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> Exact:
-    """Exact marginals, ln Z and best labelling at temperature 1. Not for use under `jit`.
+    """Exact marginals, ln Z and best labelling at temperature 1, by elimination on the host.
 
     Args:
-        graph, potentials, evidence: as for `infer`.
+        graph, potentials, evidence: as for `infer`, but not `Shares`.
         hidden: an (N,) mask of variables to sum out of the best labelling (marginal MAP).
-        max_bytes: a model that needs more memory is refused at once, with a `ValueError`.
+        max_bytes: the most memory for the elimination's tables.
+
+    Returns:
+        An `Exact`, computed in float64.
+
+    Raises:
+        ValueError: as for `infer`; and at once for a model that needs more than `max_bytes`, or
+            has more than 50,000 variables.
+        TypeError: for `Shares`, and under `jit`, `vmap` or `grad`, where `junction_tree` serves.
+
+    >>> import latentsp as lsp
+    >>> result = lsp.exact(lsp.grid((2, 2), 2), {"horizontal": [[0, 1], [0, 0]]})
+    >>> result.labels.tolist(), round(float(result.log_partition), 3)  # 2 ln(3 + e)
+    ([0, 1, 0, 1], 3.487)
     """
     summing = maximising = plan_elimination(graph, potentials, evidence, max_bytes)
     if hidden is not None:

@@ -32,13 +32,19 @@ class Inference:
 
     Attributes:
         marginals: the gradient of `log_partition`, with a row for every factor: (N, K) under
-            "unary", and (F, K1, ...) for each group of tables.
-        log_partition: A(θ; ε, c). On a forest at temperature 1 it is ln Z.
+            "unary", and (F, K1, ...) for each group of tables. A structured potential, such as
+            `Potts`, gets one of its own class.
+        log_partition: A(θ; ε, c). Where inference is exact, at temperature 1 it is ln Z.
         bound: never below the true ε ln Σ exp(θ / ε), converged or not. It has no gradient.
         converged: whether the residual is within the solver's tolerance.
         sweeps: how many were taken.
         messages: a warm start for a later call on the same graph.
         status: a `Status` value.
+
+    >>> import latentsp as lsp
+    >>> result = lsp.infer(lsp.chain(3, 2), {})
+    >>> result.marginals["edges"].shape, round(float(result.log_partition), 3)  # ln 8
+    ((2, 2, 2), 2.079)
     """
 
     marginals: dict[str, Any]
@@ -63,24 +69,37 @@ def infer(
     solver: Solver = DEFAULT_SOLVER,
     messages: Messages | None = None,
 ) -> Inference:
-    """Compute A(θ; ε, c) = max over locally consistent b of Σ <b, θ> + ε Σ c H(b), and that b.
+    """Marginals and the log-partition function: exact on a forest, otherwise with a bound.
+
+    This computes A(θ; ε, c) = max over locally consistent b of Σ <b, θ> + ε Σ c H(b), and that b.
+    It works under `jit`, `vmap` and `grad`.
 
     Args:
         graph: the model's structure.
-        potentials: scores by key, "unary" or a group's name. Higher is likelier, -inf forbids,
-            and a missing key is zero.
+        potentials: scores θ by key, in the shapes of `graph.shapes`; a group may instead have one
+            table to share, or a structured potential. Higher is likelier, -inf forbids, and a
+            missing key is zero.
         evidence: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, or
             `Shares`.
         temperature: ε ≥ 0. At 0 this is the linear relaxation of finding the best labelling.
-        counting: "trw", "uniform", "bethe", or numbers by key. The default is "trw", or
+        counting: c. "trw", "uniform", "bethe", or numbers by key. The default is "trw", or
             "uniform" on a region graph. With "trw" or "bethe", forests are solved exactly.
         solver: when to stop.
         messages: an earlier result's, as a warm start.
 
-    >>> from latentsp import chain
-    >>> result = infer(chain(2, 2), {"edges": jnp.log(jnp.array([[1.0, 2.0], [3.0, 4.0]]))})
-    >>> [round(float(p), 3) for p in result.marginals["unary"][0]]
-    [0.3, 0.7]
+    Returns:
+        An `Inference`. Outside `jit`, a status other than OK also issues a `StatusWarning`.
+
+    Raises:
+        ValueError: for an unknown key or a wrong shape; and for NaN, +inf, or a state or an option
+            out of range. Traced values set the status instead, and make the results NaN.
+        TypeError: if an argument is of the wrong kind, such as potentials that are not a dict.
+
+    >>> import numpy as np
+    >>> import latentsp as lsp
+    >>> result = lsp.infer(lsp.chain(3, 2), {"edges": np.log([[4, 1], [1, 4]])}, [0, -1, -1])
+    >>> [round(p, 2) for p in result.marginals["unary"].tolist()[2]]
+    [0.68, 0.32]
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     settings = check_settings(graph, temperature, counting, solver)

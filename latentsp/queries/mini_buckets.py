@@ -29,6 +29,11 @@ class Estimate:
         bound: never below ln Z.
         is_exact: whether no bucket was split, so that these are the true marginals and ln Z.
         status: a `Status` value.
+
+    >>> import latentsp as lsp
+    >>> estimate = lsp.mini_buckets(lsp.grid((2, 2), 2), {})
+    >>> bool(estimate.is_exact), estimate.marginals["unary"][0].round(3).tolist()
+    (True, [0.5, 0.5])
     """
 
     marginals: dict[str, np.ndarray]
@@ -47,12 +52,12 @@ def mini_buckets(
     max_entries: int = 2**15,
     rounds: int = 8,
 ) -> Estimate:
-    """Marginals and a bound on ln Z by weighted mini-buckets. Not for use under `jit`.
+    """Marginals and a bound on ln Z by weighted mini-buckets, on the host.
 
     It lies between `infer` and `exact`, and does best on sparse models with many hard constraints.
 
     Args:
-        graph, potentials, evidence: as for `infer`.
+        graph, potentials, evidence: as for `infer`, but not `Shares`.
         max_entries: of one cluster's table. Time and memory are in proportion to it.
         rounds: of matching the clusters' beliefs.
 
@@ -60,12 +65,13 @@ def mini_buckets(
         An `Estimate`.
 
     Raises:
-        ValueError: for bad input, and for a model of more than 200,000 variables and factors or
+        ValueError: as for `infer`, and for a model of more than 200,000 variables and factors or
             2²⁴ table entries.
+        TypeError: for `Shares`, and under `jit`, `vmap` or `grad`.
 
-    >>> from latentsp import grid
-    >>> round(float(mini_buckets(grid((3, 3), 2), {}).bound / np.log(2)), 3)
-    9.0
+    >>> import latentsp as lsp
+    >>> round(float(lsp.mini_buckets(lsp.grid((2, 2), 2), {}).bound), 3)  # ln 16
+    2.773
     """
     if not is_concrete(graph, potentials, evidence):
         raise TypeError("mini_buckets runs on the host, and cannot be used under jit, vmap or grad")

@@ -43,9 +43,15 @@ class Decoding:
         labels: (N,) states; -1 for padding and for variables that were summed out.
         score: the labelling's score, -inf if it breaks a hard constraint.
         bound: at least every labelling's score.
+        gap: the most by which another labelling could beat this one; 0 if it is `optimal`.
         optimal: whether the labelling is proved the best, up to the rounding of its own terms.
         status: a `Status` value.
         method: the name of the method that gave the labelling.
+
+    >>> import latentsp as lsp
+    >>> best = lsp.decode(lsp.grid((2, 2), 2), {"horizontal": lsp.Potts(1.0)})
+    >>> float(best.score), bool(best.optimal), best.method
+    (2.0, True, 'minimum cut')
     """
 
     labels: Array

@@ -35,6 +35,11 @@ class Labelling:
         labels: (N,) states; -1 for padding, and throughout if the score is -inf.
         score: the labelling's score.
         status: a `Status` value.
+
+    >>> import latentsp as lsp
+    >>> ranked = lsp.k_best(lsp.chain(3, 2), {}, [0, 1, 1], k=2)  # the evidence leaves only one
+    >>> ranked.labels.tolist(), ranked.score.tolist()
+    ([[0, 1, 1], [-1, -1, -1]], [0.0, -inf])
     """
 
     labels: Array
@@ -67,9 +72,27 @@ def sample(
 ) -> Labelling:
     """Draw one labelling with probability ∝ exp(score / temperature); `vmap` over keys for more.
 
-    The draw is exact on a forest. Elsewhere it is the state of a Gibbs sampler after `sweeps`
-    passes over the colours, started from the (N,) labels `initial`, or at random where they are -1.
-    Gibbs moves change one variable at a time, so strong couplings and hard constraints can trap it.
+    The draw is exact on a forest or a `junction_tree`. Elsewhere it is the state of a Gibbs
+    sampler, which moves one variable at a time: strong couplings and hard constraints can trap it.
+
+    Args:
+        key: a JAX random key.
+        graph, potentials, evidence, temperature: as for `infer`.
+        sweeps: how many times the Gibbs sampler visits every variable.
+        initial: (N,) states from which it starts; those that are -1, by default all, are random.
+
+    Returns:
+        A `Labelling`. If the sampler ends on a forbidden one, the status is NO_LABELLING.
+
+    Raises:
+        ValueError: as for `infer`; if `sweeps` is not a positive integer, or `initial` is a mask.
+
+    >>> import jax
+    >>> import latentsp as lsp
+    >>> differ = {"edges": lsp.Potts(-float("inf"))}
+    >>> drawn = lsp.sample(jax.random.key(0), lsp.chain(3, 2), differ)
+    >>> drawn.labels.tolist() in ([0, 1, 0], [1, 0, 1])
+    True
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     initial = check_evidence(graph, refuse_shares(initial, "initial"), "initial")
@@ -114,7 +137,24 @@ def _sample(
 
 @in_any_mesh
 def k_best(graph: Graph, potentials: Potentials, evidence: Any = None, *, k: int) -> Labelling:
-    """The k best labellings of a forest, best first. If they run out, scores are -inf."""
+    """The k labellings with the highest scores, on a forest or a `junction_tree`.
+
+    Args:
+        graph, potentials, evidence: as for `infer`.
+        k: how many; a fixed integer.
+
+    Returns:
+        A `Labelling` with (k, N) labels and (k,) scores, best first. If the labellings run out,
+        the rest have score -inf and labels -1.
+
+    Raises:
+        ValueError: as for `infer`; for any other graph; or if `k` is not a positive integer.
+
+    >>> import latentsp as lsp
+    >>> ranked = lsp.k_best(lsp.chain(3, 2), {"unary": [[0, 1], [2, 0], [0, 3]]}, k=2)
+    >>> ranked.labels.tolist()
+    [[1, 0, 1], [0, 0, 1]]
+    """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     if not graph.is_exact:
         raise ValueError("k_best needs a factor graph without cycles, or a junction_tree")
