@@ -2,12 +2,14 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+from matplotlib import pyplot
 
 import latentsp as lsp
 from latentsp import estimators
@@ -40,12 +42,51 @@ def test_a_photograph_is_cut_from_scribbles(tmp_path, monkeypatch):
     assert names["best"].optimal and 0.05 < names["face"].mean() < 0.3
 
 
-def test_docstring_examples_hold():
+def public_objects(module):
+    """Its public names and their public methods, by qualified name."""
+    for name in module.__all__:
+        yield name, (value := getattr(module, name))
+        for attribute, method in inspect.getmembers(value, inspect.isroutine):
+            is_ours = (getattr(method, "__module__", None) or "").startswith("latentsp")
+            if is_ours and not attribute.startswith("_"):
+                yield f"{name}.{attribute}", method
+
+
+def test_docstring_examples_hold(tmp_path, monkeypatch):
+    """Those of public names get no globals, so that they also run when pasted from `help`."""
+    monkeypatch.chdir(tmp_path)
+    unseen = {f"{value.__module__}.{name}" for name, value in public_objects(lsp)}
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
     names = [module.name for module in pkgutil.walk_packages(lsp.__path__, "latentsp.")]
-    results = [
-        doctest.testmod(importlib.import_module(n)) for n in names if not n.endswith("__main__")
-    ]
-    assert sum(r.attempted for r in results) > 8 and not any(r.failed for r in results)
+    for module in (importlib.import_module(n) for n in names if not n.endswith("__main__")):
+        for test in doctest.DocTestFinder().find(module):
+            if test.name in unseen and test.examples:
+                unseen.remove(test.name)
+                test.globs = {"__name__": "__main__"}
+            runner.run(test)
+    pyplot.close("all")
+    assert not runner.failures and not unseen
+
+
+def omissions(value):
+    """What its docstring lacks. An entry under Args may name several parameters."""
+    text = inspect.cleandoc(value.__doc__ or "")
+    if ">>> " not in text:
+        yield "an example"
+    if "docs/" in text:
+        yield "its own words in place of a page that is not installed"
+    if not inspect.isroutine(value):
+        return
+    arguments = "".join(re.findall(r"^Args:\n((?: .*\n)+)", text, re.MULTILINE))
+    entries = re.findall(r"^    (\w+(?:,\s+\w+)*):", arguments, re.MULTILINE)
+    signature = inspect.signature(value)
+    yield from sorted({*signature.parameters} - {"self", *re.findall(r"\w+", " ".join(entries))})
+    if signature.return_annotation not in (None, "None") and "\nReturns:\n" not in text:
+        yield "Returns"
+
+
+def test_help_describes_every_public_name():
+    assert [(name, part) for name, value in public_objects(lsp) for part in omissions(value)] == []
 
 
 def test_the_reference_lists_every_public_name():
