@@ -38,12 +38,12 @@ def junction_tree(graph: Graph, max_entries: int = 2**26) -> Graph:
         ValueError: at once, and with the width, if the tables would be too large.
         TypeError: if the graph has loops and is traced.
 
-    >>> import numpy as np
     >>> import latentsp as lsp
-    >>> square, agree = lsp.junction_tree(lsp.grid((2, 2), 2)), np.log([[2, 1], [1, 2]])
-    >>> result = lsp.infer(square, {"horizontal": agree, "vertical": agree})
-    >>> round(float(np.exp(result.log_partition)))
-    82
+    >>> lsp.junction_tree(lsp.grid((3, 20), 2))
+    Graph(variables=60, states=2, horizontal=57, vertical=40)
+    >>> lsp.junction_tree(lsp.grid((8, 8), 2), max_entries=100)
+    Traceback (most recent call last):
+    latentsp.graphs.ordering.TooLargeError: the best junction tree found has width ...
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph; got {type(graph).__name__}")
