@@ -7,10 +7,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import latentsp as lsp
 
 TIGHT = lsp.Solver(max_sweeps=5000, tolerance=1e-10)
+# For tests of what holds after any number of sweeps. Every other status still fails them.
+may_not_converge = pytest.mark.filterwarnings("ignore:.*did not converge:latentsp.StatusWarning")
 
 
 def graph_of(model):

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from helpers import may_not_converge
 from oracles import approx
 from test_uai import TEXT, WEIGHTS, write
 
@@ -62,7 +63,7 @@ def test_failures_have_their_own_exit_codes(solve):
         solve(TEXT, "--task", "marginal-map")
 
 
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_the_demo_beats_its_baseline_and_saves_a_figure(tmp_path, capsys):
     run_demo(tmp_path / "demo.png", show_progress=False, step=12)
     plain, grid = (

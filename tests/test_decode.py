@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import graph_of
+from helpers import graph_of, may_not_converge
 from oracles import Model, approx
 from scipy import special
 
@@ -80,16 +80,16 @@ def test_marginal_map_equals_enumeration_when_hidden_subtrees_hang_from_outputs(
     assert differs
 
 
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_marginal_map_is_usually_right_on_a_loop():
-    hidden, right = np.arange(9) % 2 == 1, 0
+    hidden, losses = np.arange(9) % 2 == 1, []
     for seed in range(10):
         model = oracles.lattice(seed)
         truth = special.logsumexp(model.scores(), axis=(1, 3, 5, 7))
         best = lsp.decode(graph_of(model), model.potentials, hidden=hidden)
         assert best.bound >= truth.max()
-        right += truth[tuple(best.labels[~hidden])] == truth.max()
-    assert right >= 7
+        losses.append(truth.max() - truth[tuple(best.labels[~hidden])])
+    assert np.count_nonzero(losses) <= 1 and max(losses) < 0.1, losses
 
 
 @pytest.mark.parametrize(("make", "sweeps"), [(oracles.forest, 1), (oracles.loopy, 30)])

@@ -89,6 +89,14 @@ def test_help_describes_every_public_name():
     assert [(name, part) for name, value in public_objects(lsp) for part in omissions(value)] == []
 
 
+def test_help_describes_the_estimators():
+    for name, value in public_objects(estimators):
+        if not name.endswith("_request"):
+            named = {*inspect.signature(value).parameters} - {"self"}
+            assert named <= {*re.findall(r"\w+", value.__doc__)}, name
+            assert "." in name or "\n>>> " in inspect.cleandoc(value.__doc__), name
+
+
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [

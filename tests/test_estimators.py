@@ -23,6 +23,8 @@ SENTENCES = [
 ]
 TAGS = [["DET", "NOUN"], ["DET", {"NOUN", ("VERB", 3)}, ("VERB", 3)], []]
 
+LEAST_SCORES = {ChainCRF: 0.65, GraphCRF: 0.65, GridCRF: 0.65, HiddenCRF: 0.9, MultiLabelCRF: 0.75}
+
 
 def sequences(count=12, length=6):
     inputs, labels = noisy_examples([length] * count)
@@ -50,23 +52,16 @@ def problem(kind):
 def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
     (X, y), estimator, halves = problem(kind), kind(regularization=0.5), KFold(2)
     assert repr(clone(estimator)) == f"{kind.__name__}(regularization=0.5)"
-    for check in (
-        "no_attributes_set_in_init",
-        "get_params_invariance",
-        "set_params",
-        "parameters_default_constructible",
-        "estimator_tags_renamed",
-    ):
-        getattr(estimator_checks, f"check_{check}")(kind.__name__, estimator)
+    estimator_checks.check_estimator_tags_renamed(kind.__name__, estimator)
     with pytest.raises(NotFittedError):
         estimator.predict(X)
     scores = cross_val_score(estimator, X, y, cv=halves, error_score="raise")
     search = GridSearchCV(
         estimator, {"regularization": [0.5, 1e4]}, cv=halves, error_score="raise", refit=False
     ).fit(X, y)
-    assert scores.mean() > 0.55 and search.cv_results_["mean_test_score"][0] == approx(
-        scores.mean()
-    )
+    assert scores.mean() > LEAST_SCORES[kind] and search.cv_results_["mean_test_score"][
+        0
+    ] == approx(scores.mean())
 
     X, y = X[: len(X) // 2], y[: len(y) // 2]
     estimator.fit(X, y)
@@ -84,23 +79,30 @@ def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        "classifiers_train",
-        "classifiers_regression_target",
-        "estimators_empty_data_messages",
-        "estimators_nan_inf",
-        "fit1d",
-        "complex_data",
-        "n_features_in_after_fitting",
-        "supervised_y_no_nan",
-        "requires_y_none",
-        "sample_weights_not_an_array",
-    ],
+ROUNDING = "training is in float32, and the check asks for seven digits"
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": ROUNDING,
+    "check_sample_weight_equivalence_on_sparse_data": ROUNDING,
+}
+
+
+@estimator_checks.parametrize_with_checks(
+    [ChainCRF(), GraphCRF(), GridCRF(), HiddenCRF(states_per_label=1), MultiLabelCRF()],
 )
-def test_scikit_learns_checks_for_tables_pass(check):
-    getattr(estimator_checks, f"check_{check}")("HiddenCRF", HiddenCRF(states_per_label=1))
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_symmetric_tables_and_eight_neighbours():
+    X, y = problem(GraphCRF)
+    fitted = GraphCRF(symmetric=True).fit(X, y)
+    turned = [(x, edges[:, ::-1], features) for x, edges, features in X]
+    np.testing.assert_allclose(fitted.predict_proba(turned), fitted.predict_proba(X), atol=1e-5)
+    stripes = np.add.outer(np.arange(4), np.arange(4)) // 2 % 2  # constant along antidiagonals
+    images = [np.zeros((4, 4))] * 2
+    grid = GridCRF(neighbours=8).fit(images, [stripes, 1 - stripes])
+    agreement = {k: np.trace(w.sum(0)) for k, w in grid.params_.items() if w.ndim == 3}
+    assert agreement["antidiagonal"] > 0 > agreement["diagonal"]
 
 
 def test_chains_of_one_are_logistic_regression_dense_or_sparse_with_weights():
@@ -139,7 +141,8 @@ def test_without_all_pairs_unseen_weights_stay_zero_and_the_rest_are_optimal():
     assert not seen.all() and ((weights != 0) == seen).all()
     errors = (softmax(x @ weights + tagger.params_["bias"], 1) - truth) * (y[:, None] >= 0)
     np.testing.assert_allclose((x.T @ errors + weights)[seen], 0, atol=2e-3)
-    tagger.set_params(max_steps=0).fit(rows[:2], labels[:2])  # a warm start keeps the old pairs
+    with pytest.warns(lsp.StatusWarning):  # a warm start keeps the old pairs
+        tagger.set_params(max_steps=0).fit(rows[:2], labels[:2])
     np.testing.assert_array_equal(tagger.params_["unary"], weights)
 
 

@@ -72,4 +72,4 @@ def test_unrolling_keeps_far_less_than_a_set_of_messages_for_each_sweep():
         return jax.jit(jax.grad(loss)).lower(unary).compile().memory_analysis().temp_size_in_bytes
 
     one_set = 8 * 2 * sum(scopes.size for scopes in graph.scopes.values())
-    assert memory(400) - memory(4) < 100 * one_set
+    assert memory(400) - memory(4) < 50 * one_set  # about 2 √400

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from helpers import graph_of, noisy_examples, padded_potentials, tagger, zeros
+from helpers import graph_of, may_not_converge, noisy_examples, padded_potentials, tagger, zeros
 from oracles import Model, approx, assert_trees_close
 from scipy import sparse, special
 
@@ -41,7 +41,7 @@ def test_an_equality_clamped_apart_is_infeasible_not_nan(edges):
 
 
 @SHAPES
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_huge_scores_and_tiny_temperatures_give_distributions(make):
     model = make()
     for offset, scale, temperature in (1e6, 1, 1.0), (0, 1e6, 1.0), (0, 1, 1e-6):
@@ -249,17 +249,17 @@ def test_clamps_and_forbidden_transitions_are_never_violated(graph):
 def test_two_hundred_padded_graphs_share_one_compilation(compilations):
     rng = np.random.default_rng(0)
     sizes = rng.integers(4, 12, 200)
-    graphs = lsp.pad_graphs(
-        lsp.factor_graph(
-            [2] * n, {"edges": [rng.choice(n, 2, replace=False) for _ in range(n + 2)]}
-        )
-        for n in sizes
-    )
-    lsp.infer(graphs[0], {})
+    edges = [[rng.choice(n, 2, replace=False) for _ in range(n + 2)] for n in sizes]
+    originals = [lsp.factor_graph([2] * n, {"edges": e}) for n, e in zip(sizes, edges, strict=True)]
+    graphs = lsp.pad_graphs(originals)
+    lsp.infer(graphs[0], {k: np.zeros(shape) for k, shape in graphs[0].shapes.items()})
     before = len(compilations)
-    values = [float(lsp.infer(graph, {}).log_partition) for graph in graphs]
+    scores = [{k: rng.normal(size=shape) for k, shape in graphs[0].shapes.items()} for _ in sizes]
+    values = [float(lsp.infer(*pair).log_partition) for pair in zip(graphs, scores, strict=True)]
     assert len(compilations) == before
-    np.testing.assert_allclose(values, sizes * np.log(2), atol=1e-4)
+    for own, padded, value in list(zip(originals, scores, values, strict=True))[::10]:
+        alone = {k: padded[k][: shape[0]] for k, shape in own.shapes.items()}
+        assert value == approx(lsp.infer(own, alone).log_partition, abs=1e-3)
 
 
 def test_sparse_features_with_a_hundred_thousand_columns_stay_sparse():

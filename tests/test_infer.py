@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from helpers import TIGHT, graph_of, padded_potentials, stack
+from helpers import TIGHT, graph_of, may_not_converge, padded_potentials, stack
 from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
@@ -78,7 +78,7 @@ def test_bethe_is_close_on_a_weak_loop_and_the_bound_still_holds():
     assert value <= result.bound
 
 
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_the_bound_holds_after_any_number_of_sweeps():
     for seed in range(12):
         model = oracles.loopy(seed, scale=1 + seed)
@@ -95,7 +95,7 @@ def test_the_bound_holds_after_any_number_of_sweeps():
             assert model.enumerate(temperature=temperature)[0] <= result.bound < np.inf
 
 
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 @pytest.mark.parametrize("temperature", [1.0, 0.02, 0.0])
 def test_the_uniform_dual_never_rises_with_momentum_and_annealing(temperature):
     model = oracles.lattice(3, scale=3.0, states=3)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import graph_of
+from helpers import graph_of, may_not_converge
 from oracles import Model, approx, assert_trees_close
 from scipy import special
 
@@ -210,7 +210,7 @@ def sums_exactly(model):
 
 
 @SHAPES
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_no_bound_and_no_proof_is_false_at_any_scale(make):
     proved = 0
     for seed in range(150):
@@ -235,7 +235,7 @@ def test_no_bound_and_no_proof_is_false_at_any_scale(make):
 
 
 @SHAPES
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 def test_penalties_of_any_large_size_that_can_be_avoided_change_nothing(make):
     for seed in range(40):
         model, rng = make(seed), np.random.default_rng(seed)

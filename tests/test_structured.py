@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from helpers import graph_of
+from helpers import graph_of, may_not_converge
 from oracles import Model, approx
 from scipy import special
 
@@ -23,7 +23,7 @@ CARDINALITIES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+@may_not_converge
 @pytest.mark.parametrize("kind", PAIRS)
 @pytest.mark.parametrize(
     "edges",

@@ -155,7 +155,7 @@ def test_evidence_and_queries(tmp_path):
 def test_bayesian_networks_in_other_tools_orders_are_not_read_in_silence(tmp_path):
     text = "bayes 2 2 3 2 1 0 2 0 1 2 0.7 0.3 6 {}"
     _, potentials = lsp.read_uai(write(tmp_path, text.format("0.1 0.2 0.7 0.5 0.3 0.2")))
-    assert np.exp(potentials["3x2"][0, :, 0]) == approx([0.1, 0.2, 0.7])
+    np.testing.assert_allclose(np.exp(potentials["3x2"][0, :, 0]), [0.1, 0.2, 0.7])
     with pytest.warns(UserWarning, match="table 1 do not sum to 1.*pgmpy"):
         lsp.read_uai(write(tmp_path, text.format("0.1 0.5 0.2 0.3 0.7 0.2")))
     with pytest.raises(ValueError, match="line 2: the format has no comments. pyAgrum"):
@@ -168,8 +168,10 @@ def test_a_file_of_logarithms_holds_no_infinity(tmp_path):
     assert lsp.read_uai(tmp_path / "model.LG")[1]["unary"].tolist() == [[0, -np.inf]]
 
 
-def test_a_long_table_is_read_in_proportion_to_its_size(tmp_path):
-    size = 2**21
+def test_a_long_table_is_read_in_proportion_to_its_size(tmp_path, monkeypatch):
+    for name, value in ("tokens.MAX_CHARACTERS", 2**20), ("tokens.BLOCK", 999), ("uai.PIECE", 777):
+        monkeypatch.setattr(f"latentsp.io.{name}", value)
+    size = 2**17
     path = write(tmp_path, f"MARKOV 1 {size} 1 1 0 {size}\n" + "10\n" * (size - 1) + "x")
     tracemalloc.start()
     with pytest.raises(ValueError, match=f"line {size + 1}: .* found 'x'"):

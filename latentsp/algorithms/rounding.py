@@ -1,6 +1,7 @@
 """From beliefs on a loopy graph to a good labelling."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from latentsp.core import loops
@@ -24,22 +25,31 @@ def _is_in(model: Model, slots: list) -> PerNode:
     return model.plus_slots(counts, [jnp.asarray(flags, jnp.int32) for flags in slots]) > 0
 
 
+def _comes_first(model: Model, undecided: PerNode, rank: PerNode) -> PerNode:
+    """The undecided variables that have no undecided neighbour of a lower rank."""
+    last = 2**31 - 1
+    rank = jnp.where(undecided, rank.astype(jnp.int32), last)
+    ranks = [take(rank, family.children, last) for family in model.skeleton.families]
+    return undecided & ~_is_in(model, [own > own.min(1, keepdims=True) for own in ranks])
+
+
 def independent_sets(model: Model) -> PerNode:
     """Colours that differ within every factor, wide ones included; -1 for what is no variable."""
     skeleton = model.skeleton
     colours = jnp.where(skeleton.is_variable, skeleton.colours, -1)
-    if any(family.form.is_wide for family in skeleton.families):
-        in_wide = _is_in(model, [family.form.is_wide for family in skeleton.families])
-        colours = jnp.where(in_wide, colours.max() + jnp.cumsum(in_wide, dtype=jnp.int32), colours)
-    return colours
+    if not any(family.form.is_wide for family in skeleton.families):
+        return colours
+    in_wide = _is_in(model, [family.form.is_wide for family in skeleton.families])
+    # In a scrambled order, the variables of factors that are far apart come first together.
+    scrambled = (
+        jnp.arange(len(colours), dtype=jnp.uint32) * np.uint32(0x9E3779B1) % np.uint32(2**31)
+    )
 
+    def one_more(colours: PerNode) -> PerNode:
+        chosen = _comes_first(model, colours == -2, scrambled)
+        return jnp.where(chosen, colours.max(initial=-1) + 1, colours)
 
-def _comes_first(model: Model, undecided: PerNode) -> PerNode:
-    """The undecided variables that have no undecided neighbour earlier in breadth-first order."""
-    last = model.skeleton.num_nodes
-    rank = jnp.where(undecided, model.skeleton.rank, last)
-    ranks = [take(rank, family.children, last) for family in model.skeleton.families]
-    return undecided & ~_is_in(model, [own > own.min(1, keepdims=True) for own in ranks])
+    return loops.while_loop(lambda c: (c == -2).any(), one_more, jnp.where(in_wide, -2, colours))
 
 
 def round_beliefs(
@@ -59,7 +69,7 @@ def round_beliefs(
         totals, undecided = model.max_marginals(incoming), is_variable & (labels < 0)
         options = ((totals > -jnp.inf) & (totals >= largest(totals) - ordinary)).sum(1)
         forced = undecided & (options == 1)
-        ready = jnp.where(forced.any(), forced, _comes_first(model, undecided))
+        ready = jnp.where(forced.any(), forced, _comes_first(model, undecided, model.skeleton.rank))
         return jnp.where(
             ready, best_state(jnp.where(options[:, None] > 0, totals, model.nodes)), labels
         )

@@ -185,6 +185,6 @@ class BaseCRF(Learner):
         return np.mean(tables, 0)
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
-        """(first label, second label, weight) likewise, on an edge whose features are all 1."""
+        """The `count` largest (first, second, weight), on an edge whose features are all 1."""
         check_is_fitted(self)
         return strongest(self._transitions(), count, self._state_names(), self._state_names())

@@ -39,6 +39,7 @@ class ChainCRF(SequenceCRF):
         all_pairs: True learns a weight for every feature and label, and False only for those that
             occur together in training. None is False for sparse features with over 2,000,000 pairs.
 
+    >>> from latentsp.estimators import ChainCRF
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
     >>> tagger = ChainCRF().fit(X, [["DET", "NOUN"], ["DET", None]])
     >>> tagger.predict([[{"word": "a"}, {"word": "owl"}]])

@@ -108,7 +108,7 @@ class Learner(Reader):
             return None
         size = len(self._labels)
         is_hamming = isinstance(self.task_loss, str) and self.task_loss == "hamming"
-        costs = 1 - np.eye(size) if is_hamming else self.task_loss
+        costs: Any = 1 - np.eye(size) if is_hamming else self.task_loss
         if np.shape(costs) != (size, size):
             raise ValueError(
                 f'task_loss must be None, "hamming" or a matrix of shape {(size, size)}'
@@ -222,7 +222,7 @@ class Learner(Reader):
             kept |= start[UNARY] != 0
         confidence = self._confidence(rows, weights, job.zeros, is_partial)
         del X, rows, labels, masks, by_class  # training needs the memory
-        self.params_ = self._train(
+        self.params_: dict = self._train(
             job, grown(start, width, job.spare_states), kept, costs, confidence
         )
 

@@ -84,6 +84,7 @@ class GraphCRF(ContrastCRF):
         pairwise: "tables", or "potts" for only a weight for agreeing. That is linear in 1, in the
             similarity of the two nodes' features, and in any edge features.
 
+    >>> from latentsp.estimators import GraphCRF
     >>> X = [([[1.0], [0.0], [-1.0]], [(0, 1), (1, 2)])]
     >>> GraphCRF().fit(X, [["up", None, "down"]]).predict([([[3.0], [-3.0]], [(0, 1)])])
     [['up', 'down']]
@@ -165,6 +166,8 @@ class GridCRF(ContrastCRF):
         pairwise: with "tables" each direction has a table, and a second one that fades as the two
             pixels' features differ. With "potts" each table is one weight for agreeing.
 
+    >>> import numpy as np
+    >>> from latentsp.estimators import GridCRF
     >>> image = np.array([[-2.0, -1, 2], [-2, 1, 2]])
     >>> GridCRF().fit([image], [[[0, None, 1], [0, None, None]]]).predict([image])[0].tolist()
     [[0, 0, 1], [0, 1, 1]]

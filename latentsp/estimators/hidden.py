@@ -75,6 +75,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
     Each example of X is a sequence as for `ChainCRF`, or a tuple as for `GraphCRF`. X may also be
     a plain (examples, features) table. y has one label for each example.
 
+    >>> from latentsp.estimators import HiddenCRF
     >>> X = [[[-1.0], [0.0], [1.0]], [[1.0], [0.0], [-1.0]]]
     >>> HiddenCRF(regularization=0.01).fit(X, ["rise", "fall"]).predict(X).tolist()
     ['rise', 'fall']
@@ -88,7 +89,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.two_d_array = tags.input_tags.sparse = tags.input_tags.three_d_array = True
         return tags
 
     def _listed(self, X: Any) -> Any:

@@ -21,6 +21,12 @@ class Reader(BaseEstimator):
     n_features_in_: int
     _columns: dict[str, list]  # of the frames seen in training, other than the features'
 
+    def __sklearn_tags__(self) -> Any:
+        """Unless a subclass says otherwise, X is not a table."""
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.target_tags.required = False, True
+        return tags
+
     def _listed(self, X: Any) -> Any:
         """A list of checked examples, or a `Table`."""
         raise NotImplementedError

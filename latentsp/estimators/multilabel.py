@@ -34,16 +34,17 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
 
     X is an (examples, features) array, frame or sparse matrix, or a list of dicts. y is (examples,
     labels) of 0 and 1, with any missing value for unknown. As in scikit-learn's estimators with
-    several outputs, `classes_` lists each label's classes.
+    several outputs, `classes_` has a row for each label.
 
+    >>> from latentsp.estimators import MultiLabelCRF
     >>> X, y = [[-2.0], [2.0], [3.0]], [[0, 1], [1, 0], [1, None]]
     >>> MultiLabelCRF().fit(X, y).predict([[-3.0], [3.0]]).tolist()
     [[0, 1], [1, 0]]
     """
 
     @property
-    def classes_(self) -> list[np.ndarray]:  # type: ignore[override]
-        return [self._labels for _ in range(self.n_labels_)]
+    def classes_(self) -> np.ndarray:  # type: ignore[override]
+        return np.tile(self._labels, (self.n_labels_, 1))
 
     @property
     def _labels(self) -> np.ndarray:
@@ -55,7 +56,7 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.target_tags.multi_output = True
+        tags.input_tags.two_d_array = tags.input_tags.sparse = tags.target_tags.multi_output = True
         tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, False
         tags.target_tags.single_output = False
         return tags
@@ -95,7 +96,7 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
         }
 
     def predict(self, X: Any, *, known: Any = None, joint: bool | None = None) -> Any:  # type: ignore[override]
-        """(examples, labels) of 0 and 1 for X. `known` and `joint` are as for `ChainCRF.predict`."""
+        """(examples, labels) of 0 and 1 for X; `known` and `joint` are as for `ChainCRF`."""
         return np.array(self._predict_indices(self._fitted_on(X), known, None, joint), int)
 
     def predict_proba(self, X: Any, *, known: Any = None) -> Any:  # type: ignore[override]

@@ -26,7 +26,7 @@ def places_of(kept: np.ndarray, shape: tuple[int, ...]) -> dict[str, np.ndarray]
 
     Features that keep all of theirs, as numeric ones do, stay in rows. The rest are one vector.
     """
-    is_whole = kept.all(1)
+    is_whole = np.asarray(kept.all(1))
     rows = np.flatnonzero(is_whole)[:, None] * shape[1] + np.arange(shape[1])[None]
     pairs = np.flatnonzero(resize(kept & ~is_whole[:, None], shape))
     sizes = with_room(max(len(rows), 1), 16 * shape[1]), with_room(len(pairs), 8)

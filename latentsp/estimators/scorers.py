@@ -35,7 +35,7 @@ def token_f1(estimator: Any, X: Any, y: Any, *, average: str = "macro", ignore: 
     Raises:
         ValueError: if no label is known.
 
-    >>> from latentsp.estimators import ChainCRF
+    >>> from latentsp.estimators import ChainCRF, token_f1
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
     >>> tagger = ChainCRF().fit(X, [["DET", "NOUN"], ["DET", None]])
     >>> token_f1(tagger, X, [["DET", "NOUN"], ["NOUN", "NOUN"]], average="micro")
@@ -83,7 +83,7 @@ def chunk_f1(estimator: Any, X: Any, y: Any) -> float:
     Raises:
         ValueError: if a tag is unknown or in no such scheme, or if there is no chunk at all.
 
-    >>> from latentsp.estimators import ChainCRF
+    >>> from latentsp.estimators import ChainCRF, chunk_f1
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
     >>> tagger = ChainCRF().fit(X, [["B-NP", "I-NP"], ["B-NP", None]])
     >>> chunk_f1(tagger, X, [["B-NP", "I-NP"], ["B-NP", "O"]])

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from latentsp.graphs.builders import check_count
 from latentsp.graphs.compiler import compile_graph, draft_groups
 from latentsp.graphs.graph import UNARY, Graph, Group, Merge
 from latentsp.graphs.indices import join, row_keys
@@ -76,7 +77,10 @@ def grid_squares(shape: tuple[int, int]) -> np.ndarray:
     >>> lsp.grid_squares((2, 3)).tolist()
     [[0, 1, 3, 4], [1, 2, 4, 5]]
     """
-    pixel = np.arange(shape[0] * shape[1]).reshape(shape)
+    if np.shape(shape) != (2,):
+        raise ValueError(f"shape must be (height, width); got {shape}")
+    height, width = check_count("height", shape[0], 0), check_count("width", shape[1], 0)
+    pixel = np.arange(height * width).reshape(height, width)
     corners = pixel[:-1, :-1], pixel[:-1, 1:], pixel[1:, :-1], pixel[1:, 1:]
     return np.stack(corners, -1).reshape(-1, 4)
 

@@ -158,5 +158,7 @@ class Superpixels:
                 f"expected a row for each of {len(self.sizes)} regions; got {rows.shape}"
             )
         if (self.index < 0).any():
+            if rows.dtype.kind in "US" and not isinstance(outside, str | bytes):
+                rows = rows.astype(object)
             rows = np.concatenate([rows, np.full((1, *rows.shape[1:]), outside)])
         return rows[self.index]

@@ -29,7 +29,7 @@ def _adjacent_pairs(name: str, matrix: Any, size: int) -> np.ndarray:
     """An adjacency matrix's edges in row-major order, each once if it is symmetric."""
     if matrix.shape != (size, size):
         raise ValueError(
-            f"group {name!r}: an adjacency matrix must have shape {(size, size)}; got {matrix.shape}"
+            f"group {name!r}: an adjacency matrix needs shape {(size, size)}; got {matrix.shape}"
         )
     matrix = sparse.csr_array(matrix, copy=True)
     matrix.sum_duplicates()

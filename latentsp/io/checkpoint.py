@@ -209,7 +209,7 @@ def _decode(node: Any, archive: zipfile.ZipFile, like: Any) -> Any:
         parts, structure = _one_level(like)
         if type(like).__name__ != node["node"] or len(parts) != len(node["children"]):
             raise _NeedsTemplate(
-                f"it holds a {node['node']}, so pass `like=` a value of the same structure"
+                f"it holds the class {node['node']}, so pass `like=` a value of the same structure"
             )
         # The first release wrote no names, so its children are taken in order.
         saved = dict(zip(node.get("names", parts), node["children"], strict=True))

@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from latentsp.data.sparse import SparseRows
+from latentsp.graphs.builders import check_count
 from latentsp.model.evidence import as_mask
 
 
@@ -34,6 +35,8 @@ def linear(weights: Any, features: Mapping[str, Any]) -> dict[str, Array]:
     >>> lsp.linear(weights, {"unary": np.tri(3)})["unary"].tolist()
     [[0.0, 1.0], [2.0, 1.0], [2.0, 4.0]]
     """
+    if not isinstance(features, Mapping):
+        raise TypeError('linear needs each example\'s features in a dict, such as {"unary": x}')
     if not isinstance(weights, Mapping):
         return {name: jnp.asarray(phi) @ weights for name, phi in features.items()}
     if missing := sorted(set(features) - set(weights)):
@@ -59,14 +62,17 @@ def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> n
         Masks of the allowed states, with a last axis of `num_labels * states_per_label`.
 
     Raises:
-        ValueError: if a label is out of range.
+        ValueError: if a label is out of range, or a mask has another width.
 
     >>> import latentsp as lsp
     >>> lsp.split_labels([1, -1], 2, 2).astype(int).tolist()
     [[0, 0, 1, 1], [1, 1, 1, 1]]
     """
-    given = np.asarray(labels)
-    if given.dtype != bool and (bad := given[(given < -1) | (given >= num_labels)]).size:
+    given = np.asarray(np.ma.filled(labels, -1))
+    check_count("states_per_label", states_per_label, 1)
+    if given.dtype == bool and given.shape[-1:] != (num_labels,):
+        raise ValueError(f"a mask needs a last axis of {num_labels} labels; got {given.shape}")
+    if given.dtype != bool and (bad := given[~np.isin(given, np.arange(-1, num_labels))]).size:
         raise ValueError(f"the label {bad[0]} is not from 0 to {num_labels - 1}, or -1")
     return np.repeat(as_mask(given, num_labels), states_per_label, axis=-1)
 

@@ -62,6 +62,8 @@ class Shares:
         tags = to_host(as_array(present))
         if tags.ndim < 1 or is_concrete(tags) and not np.isin(tags, (0, 1)).all():
             raise ValueError(f"present must be a boolean for each state; got {present!r}")
+        if is_concrete(room) and not 0 <= room <= 1:
+            raise ValueError(f"room must be from 0 to 1; got {room}")
         tags = tags.astype(bool).astype(np.float32)
         even = tags / namespace(tags).maximum(tags.sum(-1, keepdims=True), 1)
         return cls(labels, room * even, tags, sizes)

@@ -54,6 +54,8 @@ def plan_elimination(
             f"elimination takes at most {MAX_VARIABLES:,} variables, whatever the width and "
             f"memory; this graph has {graph.num_variables:,}. On a forest, infer is exact"
         )
+    if not max_bytes >= 0:
+        raise ValueError(f"max_bytes must not be negative; got {max_bytes}")
     factors = list_factors(graph, potentials, evidence, max(max_bytes, DEFAULT_MAX_BYTES) // 32)
     return Elimination(to_host(graph), factors, max_bytes, hidden)
 
