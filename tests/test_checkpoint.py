@@ -50,7 +50,7 @@ def test_classes_of_your_own_need_a_template_and_functions_are_refused(tmp_path)
     assert_identical(
         lsp.load(tmp_path / "file", like={"first": Layer(np.zeros((2, 2)), 0.0)}), params
     )
-    with pytest.raises(ValueError, match="holds a Layer, so pass `like=`"):
+    with pytest.raises(ValueError, match="holds the class Layer, so pass `like=`"):
         lsp.load(tmp_path / "file")
     with pytest.raises(TypeError, match=r"cannot save value\['f'\]"):
         lsp.save(tmp_path / "file", {"f": print})
