@@ -1,0 +1,1 @@
+"""Download the public data sets and convert them. See docs/benchmarks.md."""
