@@ -12,6 +12,8 @@ import jax
 
 import latentsp as lsp
 from benchmarks.harness import Context
+from benchmarks.missing import not_installed, skipped_peers
+from benchmarks.quick import QUICK
 
 NAMES = [
     *("first_answers", "letters", "ocr", "snakes", "sweeps", "conll", "small_sets"),
@@ -30,6 +32,7 @@ NAMES = [
     ),
     *("uai_exact", "uai_marginals", "uai_map", "stereo", "grabcut", "large_grid", "scaling"),
 ]
+NEED_NO_DATA = {"letters", "blending", "layer", "volume", "large_grid", "scaling"}
 PREAMBLE = """# Figures
 
 `python -m benchmarks` wrote this page; [benchmarks.md](benchmarks.md) says how to run it. Times
@@ -46,16 +49,20 @@ def hardware() -> str:
     return f"{cpu if device.platform == 'cpu' else device.device_kind}, jax {jax.__version__}"
 
 
-def section(name: str, context: Context) -> str:
-    module = importlib.import_module(f"benchmarks.{name}")
-    title, _, method = (module.__doc__ or "").partition("\n\n")
+def section(name: str, context: Context, is_quick: bool) -> str:
+    if is_quick:
+        title, method, run = QUICK[name]
+    else:
+        module = importlib.import_module(f"benchmarks.{name}")
+        (title, _, method), run = (module.__doc__ or "").partition("\n\n"), module.run
+    flag = " --quick" if is_quick else " --data DATA" if context.data else ""
     parts = [
         f"## {title.rstrip('.')}",
-        f"`python -m benchmarks {name} --data DATA` on {hardware()}.",
+        f"`python -m benchmarks {name}{flag}` on {hardware()}.",
         method.strip(),
     ]
     print(*parts, sep="\n\n", end="\n\n", flush=True)
-    for part in module.run(context):
+    for part in filter(None, run(context)):
         print(part, end="\n\n", flush=True)
         parts.append(part)
     jax.clear_caches()
@@ -70,12 +77,17 @@ def update(page: Path, name: str, text: str) -> None:
     )
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}"
     )
-    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    parser.add_argument(
+        "--data", type=Path, help="a folder filled by python -m benchmarks.datasets"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help=f"run {', '.join(QUICK)} on small stand-in data"
+    )
     parser.add_argument("--pgmax", metavar="PYTHON", help="the Python of an environment with PGMax")
     parser.add_argument(
         "--pystruct", metavar="PYTHON", help="the Python of an environment with PyStruct"
@@ -84,20 +96,42 @@ def main() -> None:
     parser.add_argument(
         "--update", type=Path, metavar="PAGE", help="rewrite these sections of docs/figures.md"
     )
-    parser.add_argument(
-        "--pictures", type=Path, default=Path("docs/pictures"), help="default: %(default)s"
-    )
+    parser.add_argument("--pictures", type=Path, help="default: docs/pictures; none with --quick")
     options = parser.parse_args()
-    if unknown := sorted(set(options.names) - set(NAMES)):
-        parser.error(f"unknown benchmark {unknown[0]}; choose from {', '.join(NAMES)}")
-    if not options.data.is_dir():
+    known = list(QUICK) if options.quick else NAMES
+    options.names = options.names or known
+    if unknown := sorted(set(options.names) - set(known)):
+        parser.error(f"unknown benchmark {unknown[0]}; choose from {', '.join(known)}")
+    if options.quick:
+        for option in "update", "data", "pystruct", "dino":
+            if getattr(options, option):
+                parser.error(f"--{option} is for the full suite, and cannot go with --quick")
+    elif options.data is None:
+        if needy := [name for name in options.names if name not in NEED_NO_DATA]:
+            parser.error(
+                f"{needy[0]} needs --data DATA, which `python -m benchmarks.datasets DATA` fills; "
+                "--quick needs no data"
+            )
+    elif not options.data.is_dir():
         parser.error(f"{options.data} is not a folder")
+    return options
+
+
+def main() -> None:
+    options = parse()
     warnings.simplefilter("ignore", lsp.StatusWarning)  # fixed budgets are deliberate here
-    context = Context(options.data, options.pictures, options.pgmax, options.pystruct, options.dino)
-    for name in options.names or NAMES:
-        text = section(name, context)
+    pictures = options.pictures or (None if options.quick else Path("docs/pictures"))
+    context = Context(options.data, pictures, options.pgmax, options.pystruct, options.dino)
+    for name in options.names:
+        if peers := not_installed([name]):
+            print(f"Skipped {name}: {peers[0]} is not installed.", end="\n\n", flush=True)
+            continue
+        text = section(name, context, options.quick)
         if options.update:
             update(options.update, name, text)
+    skipped = skipped_peers(options.names, context)
+    skipped += ["PyStruct (full suite only)"] if options.quick else []
+    print(f"Peers skipped: {', '.join(skipped) or 'none'}.")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import latentsp as lsp
 from benchmarks.harness import Context, table
-from benchmarks.letters import Draw
+from benchmarks.letters import Draw, load_image
 
 SWEEPS = {"1": 1, "20, the default": 20, "until converged": 2000}
 TEMPERATURES = 1.0, 0.5
@@ -35,7 +35,9 @@ def curve(draw: Draw, sweeps: int, temperature: float) -> tuple[np.ndarray, np.n
 
 
 def run(context: Context) -> Iterator[str]:
-    draw, rows = Draw(np.loadtxt(context.data / "letters_image.txt", int), 0.9, 0), []
+    image, note = load_image(context)
+    yield note
+    draw, rows = Draw(image, 0.9, 0), []
     curve(draw, 20, 1.0)
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     for ax, temperature in zip(figure.subplots(1, 2), TEMPERATURES, strict=True):

@@ -19,8 +19,8 @@ NOT_RUN = "not run"
 
 @dataclass(frozen=True)
 class Context:
-    data: Path
-    pictures: Path
+    data: Path | None
+    pictures: Path | None
     pgmax: str | None  # the Python of PGMax's environment
     pystruct: str | None
     dino: str | None = None  # the name or folder of the DINOv2 model
@@ -30,7 +30,9 @@ class Context:
             return dict(archive)
 
     def picture(self, figure: Any, name: str) -> str:
-        """Save a Matplotlib figure, and return the Markdown that shows it."""
+        """Save a Matplotlib figure, and return the Markdown that shows it, if pictures are kept."""
+        if self.pictures is None:
+            return ""
         self.pictures.mkdir(parents=True, exist_ok=True)
         figure.savefig(self.pictures / f"{name}.png", dpi=80)
         return f"![{name}]({self.pictures.name}/{name}.png)"

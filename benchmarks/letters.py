@@ -23,6 +23,23 @@ BY_HAND = (1.0, 0.5, 0.3, 0.2, 0.1, 0.05, 0.03, 0.02, 0.01, 0.0)
 ZEROS, STRENGTH = {"emit": np.zeros((2, 5)), "pair": np.zeros((5, 5))}, 0.1
 
 
+def block_letters() -> np.ndarray:
+    """The word HOLE in labels 0 to 3, with strokes three pixels wide, on a background of 4."""
+    image = np.full((20, 40), 4)
+    glyphs = "101 101 111 101 101", "111 101 101 101 111", "10 10 10 10 11", "11 10 11 10 11"
+    for label, (left, glyph) in enumerate(zip((2, 13, 24, 32), glyphs, strict=True)):
+        strokes = np.kron([list(map(int, row)) for row in glyph.split()], np.ones((3, 3), int))
+        image[2:17, left : left + strokes.shape[1]][strokes == 1] = label
+    return image
+
+
+def load_image(context: Context) -> tuple[np.ndarray, str]:
+    """The data folder's image, or else a generated one and a note that says so."""
+    if context.data and (path := context.data / "letters_image.txt").exists():
+        return np.loadtxt(path, int), ""
+    return block_letters(), "The image is generated, as no `letters_image.txt` was given."
+
+
 def model(params: dict, x: np.ndarray) -> dict:
     pair = (params["pair"] + params["pair"].T) / 2
     return {"unary": x @ params["emit"], "horizontal": pair, "vertical": pair}
@@ -112,7 +129,8 @@ def plot(image: np.ndarray) -> Figure:
 
 
 def run(context: Context) -> Iterator[str]:
-    image = np.loadtxt(context.data / "letters_image.txt", int)
+    image, note = load_image(context)
+    yield note
     yield temperatures(image)
     yield cooling(Draw(image, 0.9, 0))
     yield context.picture(plot(image), "letters")

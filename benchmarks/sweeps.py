@@ -16,6 +16,7 @@ import latentsp as lsp
 from benchmarks.harness import NOT_RUN, Context, fastest, pgmax, table
 
 SWEEPS, PEER_SWEEPS = 200, 30
+HEADER = "model", "product", "fixed (ms)", "default (ms, and sweeps)", "PGMax (ms)", "speed-ups"
 
 
 def problem(edges: np.ndarray, states: int, batch: tuple[int, ...], scale: float = 1.0) -> tuple:
@@ -100,8 +101,5 @@ def run(context: Context) -> Iterator[str]:
         *problem(context.load("citation/cora.npz")["edges"], 7, ()),
         (1.0,),
     )
-    yield table(
-        ["model", "product", "fixed (ms)", "default (ms, and sweeps)", "PGMax (ms)", "speed-ups"],
-        rows,
-    )
+    yield table(HEADER, rows)
     yield equal_accuracy(context, edges)
