@@ -91,7 +91,8 @@ QUICK = {
     "conll": Quick(
         "Chunking generated text, beside CRFsuite",
         "1,000 sentences from a small random grammar train, and 300 test. Both taggers get the "
-        "same features and penalties. With tags unknown, CRFsuite trains on the tagged runs.",
+        "same dicts and penalty, but CRFsuite weights only the features and tags that occur "
+        "together. With tags unknown, it trains on the unbroken tagged runs.",
         chunking,
     ),
     "uai_map": Quick(
