@@ -7,7 +7,10 @@ from benchmarks.harness import Context
 
 # Each peer's module, and the benchmarks that are skipped without it.
 INSTALLED = {
-    "CRFsuite": ("pycrfsuite", {"conll", "neural_tagger", "ocr", "deep_ocr", "exact_training"}),
+    "CRFsuite": (
+        "pycrfsuite",
+        {"conll", "small_jobs", "neural_tagger", "ocr", "deep_ocr", "exact_training"},
+    ),
     "PyMaxflow": ("maxflow", {"stereo", "grabcut"}),
     "toulbar2": ("pytoulbar2", {"uai_map"}),
 }

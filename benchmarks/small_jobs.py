@@ -3,7 +3,8 @@
 The features are those of the CoNLL-2000 benchmark. The search fits four strengths of L2 on each of
 three folds of the first 500 sentences. The taggers are then trained on all the sentences, and one
 sentence's time is the mean over 500 of the test set, one call each. Each row is from a new process,
-with compilation and the handling of the dicts included.
+with compilation and the handling of the dicts included. On data this small our default weights
+every pair of a feature and a tag, and CRFsuite's only those that occur.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,8 +20,8 @@ from benchmarks.harness import Context, in_new_process, table, timed
 from latentsp.estimators import ChainCRF
 
 
-def ours(x: list, y: list, c2: float) -> ChainCRF:
-    return ChainCRF(regularization=2 * c2).fit(x, y)
+def ours(x: list, y: list, c2: float, all_pairs: bool | None = None) -> ChainCRF:
+    return ChainCRF(regularization=2 * c2, all_pairs=all_pairs).fit(x, y)
 
 
 def measure(folder: Path, fit: Callable) -> list[str]:
@@ -40,7 +41,11 @@ def measure(folder: Path, fit: Callable) -> list[str]:
 
 
 def run(context: Context) -> Iterator[str]:
-    fits = {"latentsp": ours, "CRFsuite": partial(Crfsuite, all_states=False)}
+    fits = {
+        "latentsp": ours,
+        "with `all_pairs=False`": partial(ours, all_pairs=False),
+        "CRFsuite": partial(Crfsuite, all_states=False),
+    }
     yield table(
         [
             "",

@@ -46,11 +46,19 @@ def test_each_task_in_the_competitions_format(solve, tmp_path):
 def test_a_model_that_does_not_fit_is_bounded_or_unconverged(solve):
     exact = json.loads(solve(TRIANGLE, "--format", "json")[1])
     code, out, _ = solve(TRIANGLE, "--format", "json", "--max-memory", 1e-9)
+    assert json.loads(out)["method"] == "mini-buckets" and code == 0
+    code, out, _ = solve(TRIANGLE, "--format", "json", "--method", "messages")
     bounded = json.loads(out)
     assert (code, exact["quality"], bounded["quality"]) == (0, "exact", "bounded")
     assert exact["log_partition"] < bounded["bound"] < exact["log_partition"] + 1
     code, out, _ = solve(TRIANGLE, "--method", "messages", "--max-sweeps", 1)
     assert code == 4 and "unconverged" in out and "message passing" in out
+
+
+def test_evidence_beside_the_model_gets_a_notice(solve, tmp_path):
+    evidence = write(tmp_path, "1 3 1", "model.uai.evid")
+    assert "model.uai.evid is not used" in solve(TEXT)[2]
+    assert not solve(TEXT, "--evidence", evidence)[2]
 
 
 def test_failures_have_their_own_exit_codes(solve):

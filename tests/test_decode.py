@@ -26,7 +26,7 @@ def test_loopy_scores_and_bounds_enclose_the_optimum():
     proved = 0
     for seed in range(30):
         model = oracles.loopy(seed)
-        best, scores = lsp.decode(graph_of(model), model.potentials), model.scores()
+        best, scores = jax.jit(lsp.decode)(graph_of(model), model.potentials), model.scores()
         assert best.score == approx(scores[tuple(best.labels)], abs=1e-4)
         assert best.bound >= scores.max() and best.gap >= 0
         assert not best.optimal or best.score == approx(scores.max(), abs=1e-4)

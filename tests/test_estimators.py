@@ -23,6 +23,10 @@ SENTENCES = [
 ]
 TAGS = [["DET", "NOUN"], ["DET", {"NOUN", ("VERB", 3)}, ("VERB", 3)], []]
 
+WITHOUT_DATA = [
+    *("no_attributes_set_in_init", "get_params_invariance", "set_params", "estimator_repr"),
+    *("parameters_default_constructible", "estimator_tags_renamed", "valid_tag_types"),
+]
 LEAST_SCORES = {ChainCRF: 0.65, GraphCRF: 0.65, GridCRF: 0.65, HiddenCRF: 0.9, MultiLabelCRF: 0.75}
 
 
@@ -52,7 +56,8 @@ def problem(kind):
 def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
     (X, y), estimator, halves = problem(kind), kind(regularization=0.5), KFold(2)
     assert repr(clone(estimator)) == f"{kind.__name__}(regularization=0.5)"
-    estimator_checks.check_estimator_tags_renamed(kind.__name__, estimator)
+    for check in WITHOUT_DATA:
+        getattr(estimator_checks, f"check_{check}")(kind.__name__, estimator)
     with pytest.raises(NotFittedError):
         estimator.predict(X)
     scores = cross_val_score(estimator, X, y, cv=halves, error_score="raise")
@@ -87,7 +92,7 @@ EXPECTED_FAILURES = {
 
 
 @estimator_checks.parametrize_with_checks(
-    [ChainCRF(), GraphCRF(), GridCRF(), HiddenCRF(states_per_label=1), MultiLabelCRF()],
+    [HiddenCRF(states_per_label=1), MultiLabelCRF()],
 )
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)

@@ -19,7 +19,6 @@ LOWS = [-1e4, -1e9, np.finfo(np.float32).min]
 SHAPES = pytest.mark.parametrize(
     "make", [oracles.path, oracles.forest, oracles.loopy, oracles.lattice]
 )
-UNCONVERGED = pytest.mark.filterwarnings("ignore:.*did not converge")
 
 
 def penalised_grid(low, side=6):
@@ -43,7 +42,7 @@ def test_a_large_penalty_gives_what_minus_infinity_gives_in_as_many_sweeps(low):
     assert ours.score == approx(expected.score) and ours.optimal == expected.optimal
 
 
-@UNCONVERGED
+@may_not_converge
 def test_so_does_a_penalty_that_a_large_model_could_outweigh():
     for temperature in 1.0, 0.1, 0.0:
         ours, expected = (
@@ -52,7 +51,7 @@ def test_so_does_a_penalty_that_a_large_model_could_outweigh():
         assert ours.status == expected.status and int(ours.sweeps) < 1.5 * int(expected.sweeps)
         assert ours.log_partition == approx(expected.log_partition, rel=1e-4)
         assert ours.bound == approx(expected.bound, rel=1e-3)
-    ours, expected = (lsp.decode(*penalised_grid(x, 40)) for x in (-1e4, -np.inf))
+    ours, expected = (jax.jit(lsp.decode)(*penalised_grid(x, 40)) for x in (-1e4, -np.inf))
     assert ours.score == approx(expected.score, rel=1e-4)
 
 
@@ -110,7 +109,7 @@ def test_huge_unaries_loosen_neither_the_bound_nor_the_proof(low):
         assert truth.log_partition <= lsp.infer(graph, potentials).bound < truth.log_partition + 5
 
 
-@UNCONVERGED
+@may_not_converge
 def test_optimal_and_the_gap_agree_on_a_large_image():
     rng, graph = np.random.default_rng(0), lsp.grid((321, 481), 2)
     signal = np.where(np.indices((321, 481))[1] < 200, 3.0, -3.0).ravel() + rng.normal(
@@ -123,8 +122,8 @@ def test_optimal_and_the_gap_agree_on_a_large_image():
     best = lsp.decode(graph, potentials)
     assert best.score > 1.3e7 and best.optimal and best.gap == 0
     assert 0 <= float(best.bound) - float(best.score) <= 4 * np.spacing(best.score)
-    early = lsp.decode(
-        graph, potentials | dict.fromkeys(graph.scopes, lsp.Potts(40.0)), solver=lsp.Solver(1)
+    early = jax.jit(lambda p: lsp.decode(graph, p, solver=lsp.Solver(1)))(
+        potentials | dict.fromkeys(graph.scopes, lsp.Potts(40.0))
     )
     assert not early.optimal and early.gap > 0
 
@@ -180,7 +179,7 @@ def test_each_warning_names_its_callers_line():
         first = inspect.currentframe().f_lineno + 1
         lsp.infer(graph, potentials, solver=short)
         lsp.infer(graph, potentials, solver=short)
-        lsp.decode(graph, potentials, solver=short)
+        lsp.decode(graph, potentials, hidden=np.arange(36) < 3, solver=short)
         lsp.loss(graph, potentials, np.zeros(36, int), solver=short)
         lsp.predict(lambda w, _: w, potentials, data, solver=short)
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, first + i) for i in range(5)]

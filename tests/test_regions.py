@@ -69,9 +69,9 @@ def test_squares_close_the_gap_on_a_frustrated_grid():
         "horizontal": signs * np.eye(2),
         "vertical": np.tile(np.eye(2), (6, 1, 1)),
     }
-    plain = lsp.decode(lsp.grid((3, 3), 2), model.potentials)
+    plain = jax.jit(lsp.decode)(lsp.grid((3, 3), 2), model.potentials)
     squares = lsp.region_graph([2] * 9, {**model.groups, "squares": lsp.grid_squares((3, 3))})
-    tight = lsp.decode(squares, model.potentials)
+    tight = jax.jit(lsp.decode)(squares, model.potentials)
     assert tight.score == approx(model.scores().max(), abs=1e-4)
     assert tight.bound < tight.score + 0.01 < plain.bound - 1
 

@@ -194,7 +194,7 @@ def test_superpixels_agree_with_a_loop_over_pixels():
 
 
 def test_estimators_learn_volumes_from_tags_with_edge_features():
-    x, truth, _ = halves([8] * 12)
+    x, truth, _ = halves([8] * 32)
     names = np.array(["sea", "sky", "sand"])
     volumes = [(own.reshape(2, 2, 2, 3), {"depth": np.ones((1, 2, 2, 1))}) for own in x]
     crf = GridCRF(pairwise="potts", tolerance=1e-2).fit(volumes, [set(names[y]) for y in truth])
@@ -209,5 +209,5 @@ def test_a_graph_estimator_takes_shares_and_contrast():
     X = [(own, lsp.chain(8, 3).scopes["edges"]) for own in x]
     crf = GraphCRF(pairwise="potts", tolerance=1e-2).fit(X, tags)
     assert crf.classes_.tolist() == [0, 1, 2] and crf.score(X, truth) > 0.8
-    with pytest.raises(ValueError, match="score needs"):
+    with pytest.raises(ValueError, match="a score needs"):
         crf.score(X, tags)

@@ -219,6 +219,6 @@ class GridCRF(ContrastCRF):
         ]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
-        """(height, width, classes) marginals for each image; X and the options are `predict`'s."""
+        """(height, width, classes) marginals for each of X, given `known` and `forbidden`."""
         marginals = super().predict_proba(X := self._fitted_on(X), known=known, forbidden=forbidden)
         return [b.reshape(*_shape(image), -1) for b, image in zip(marginals, X, strict=True)]

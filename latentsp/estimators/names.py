@@ -3,7 +3,7 @@
 import functools
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,8 @@ from scipy import sparse
 from latentsp.core.status import warn
 
 Vocabulary = dict[str, int]
-BLOCK = 1024  # rows whose names are in memory at once
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # values, columns, and their count in each row
+BLOCK = 128  # rows whose names are in memory at once
 
 
 @functools.lru_cache(maxsize=256)
@@ -30,12 +31,6 @@ class _Reader:
     lengths: dict[str, int] = field(default_factory=dict)  # of the vectors
 
     def add_row(self, row: Any) -> None:
-        if type(row) is dict:
-            try:  # several times quicker than the loop below
-                self.names += [*map(":".join, row.items())]
-                return
-            except TypeError:  # not every value is text
-                pass
         if isinstance(row, dict | Mapping):
             self._add_dict(row, "")
         elif isinstance(row, list | tuple | set | frozenset):
@@ -102,28 +97,44 @@ def _check_lengths(lengths: dict[str, int], vocabulary: Vocabulary) -> None:
             raise ValueError(f"feature {name!r} has length {size}, and had another in training")
 
 
+def _columns(names: Iterable[str], vocabulary: Vocabulary, grow: bool) -> np.ndarray:
+    """-1 for a name that is unknown and may not join."""
+    if grow:
+        found: Iterable = map(vocabulary.setdefault, names, map(len, itertools.repeat(vocabulary)))
+    else:
+        found = map(vocabulary.get, names, itertools.repeat(-1))
+    return np.fromiter(found, np.int32)
+
+
+def _of_text(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> Entries:
+    """Twice as quick as `_of_anything`. A TypeError unless the rows are dicts of strings."""
+    names = map(":".join, itertools.chain.from_iterable(map(dict.items, rows)))
+    columns = _columns(names, vocabulary, grow)
+    return np.ones(len(columns), np.float32), columns, np.fromiter(map(len, rows), int)
+
+
+def _of_anything(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> Entries:
+    reader, ends = _Reader(), [0]
+    for row in rows:
+        reader.add_row(row)
+        ends.append(len(reader.names))
+    _check_lengths(reader.lengths, vocabulary)
+    values = np.ones(len(reader.names), np.float32)
+    with np.errstate(over="ignore"):  # the caller refuses what is infinite
+        values[list(reader.values)] = list(reader.values.values())
+    return values, _columns(reader.names, vocabulary, grow), np.diff(ends)
+
+
 def from_names(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> sparse.csr_array:
     """Unknown names join the vocabulary if `grow`, and else are ignored."""
-    parts, sizes, lengths = (
-        [(np.zeros(0, np.float32), np.zeros(0, np.int32))],
-        [0],
-        dict[str, int](),
-    )
-    for first in range(0, len(rows), BLOCK):
-        reader, before = _Reader(lengths=lengths), sizes[-1]
-        for row in rows[first : first + BLOCK]:
-            reader.add_row(row)
-            sizes.append(before + len(reader.names))
-        _check_lengths(lengths, vocabulary)
-        if grow:
-            new = itertools.filterfalse(vocabulary.__contains__, dict.fromkeys(reader.names))
-            vocabulary.update(zip(list(new), itertools.count(len(vocabulary))))
-        found = map(vocabulary.get, reader.names, itertools.repeat(-1))
-        values = np.ones(len(reader.names), np.float32)
-        with np.errstate(over="ignore"):  # the caller refuses what is infinite
-            values[list(reader.values)] = list(reader.values.values())
-        parts.append((values, np.fromiter(found, np.int32, len(values))))
-    values, columns = map(np.concatenate, zip(*parts, strict=True))
-    known = np.flatnonzero(columns >= 0)
-    entries = values[known], columns[known], known.searchsorted(sizes).astype(np.int32)
-    return sparse.csr_array(entries, (len(rows), max(len(vocabulary), 1)))
+    try:
+        values, columns, sizes = _of_text(rows, vocabulary, grow)
+    except TypeError:
+        blocks = (rows[first : first + BLOCK] for first in range(0, len(rows), BLOCK))
+        parts = [_of_anything(block, vocabulary, grow) for block in blocks]
+        values, columns, sizes = map(np.concatenate, zip(*parts, strict=True))
+    is_unknown, ends = columns < 0, np.append(0, sizes).cumsum(dtype=np.int32)
+    values[is_unknown] = columns[is_unknown] = 0
+    matrix = sparse.csr_array((values, columns, ends), (len(rows), max(len(vocabulary), 1)))
+    matrix.eliminate_zeros()
+    return matrix

@@ -17,7 +17,8 @@ from latentsp.core.pytree import select
 from latentsp.learning.metric import Metric, plain_metric
 
 # Curvature pairs: many save evaluations, until reading them costs more than an evaluation does.
-SHORTEST_HISTORY, LONGEST_HISTORY, HISTORY_ENTRIES = 5, 100, 6_000_000
+# Larger models have dearer evaluations too, so the history falls only as the root of the weights.
+SHORTEST_HISTORY, LONGEST_HISTORY, FEW_WEIGHTS, HISTORY_ENTRIES = 5, 100, 6400, 6_000_000
 FADING, POOLING = 0.9, 0.01  # of the squares: with each pair, and towards their mean
 
 
@@ -54,7 +55,11 @@ def _unflat(vector: Array, like: Any) -> Any:
 
 def init(params: Any) -> LbfgsState:
     size = optax.tree.size(params)
-    history = min(max(HISTORY_ENTRIES // max(size, 1), SHORTEST_HISTORY), LONGEST_HISTORY)
+    affordable = (
+        LONGEST_HISTORY * (FEW_WEIGHTS / max(size, 1)) ** 0.5,
+        HISTORY_ENTRIES / max(size, 1),
+    )
+    history = max(round(min(*affordable, LONGEST_HISTORY)), SHORTEST_HISTORY)
     rows, zeros = full((history, size), 0), full(size, 0)
     pairs = Pairs(full((), 1, np.int32), rows, rows, full(history, 0))
     return LbfgsState(plain_metric(params), pairs, zeros, full((2, size), 0), zeros, zeros)
