@@ -84,15 +84,30 @@ def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
     )
 
 
-ROUNDING = "training is in float32, and the check asks for seven digits"
-EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": ROUNDING,
-    "check_sample_weight_equivalence_on_sparse_data": ROUNDING,
-}
+ROUNDING = dict.fromkeys(
+    ["sample_weight_equivalence_on_dense_data", "sample_weight_equivalence_on_sparse_data"],
+    "training is in float32, and the check asks for seven digits",
+)
+NOT_BINARY = dict.fromkeys(
+    [
+        *("estimators_dtypes", "sample_weights_pandas_series", "sample_weights_not_an_array"),
+        *("sample_weights_shape", "sample_weights_not_overwritten", "estimator_sparse_array"),
+        *("estimator_sparse_matrix", "classifier_data_not_an_array", "classifiers_one_label"),
+        *("classifiers_one_label_sample_weights", "classifiers_classes", "classifiers_train"),
+        *("classifiers_regression_target", "class_weight_classifiers", "fit2d_1feature"),
+        "classifier_not_supporting_multiclass",
+    ],
+    "the check's y is one column of classes, and not a table of 0 and 1",
+)
+
+
+def expected_failures(estimator):
+    reasons = ROUNDING | (NOT_BINARY if isinstance(estimator, MultiLabelCRF) else {})
+    return {f"check_{name}": reason for name, reason in reasons.items()}
 
 
 @estimator_checks.parametrize_with_checks(
-    [HiddenCRF(states_per_label=1), MultiLabelCRF()],
+    [HiddenCRF(states_per_label=1), MultiLabelCRF()], expected_failed_checks=expected_failures
 )
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)

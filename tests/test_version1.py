@@ -45,6 +45,7 @@ def test_a_half_finished_run_resumes_with_its_messages(name):
 def test_a_history_longer_than_todays_keeps_its_newest_pairs(monkeypatch):
     half = lsp.load(FIXTURES / "version1_runs.lsp")["lbfgs"]["half"]
     monkeypatch.setattr(lbfgs, "LONGEST_HISTORY", 2)
+    monkeypatch.setattr(lbfgs, "SHORTEST_HISTORY", 2)
     units = metric.plain_metric(half.params)
     memory, _ = default.from_version1.__wrapped__(half.state, half.params, units, np.float32(1))
     moves, _, _, added, *_ = half.state.optimizer

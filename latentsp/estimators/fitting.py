@@ -227,6 +227,9 @@ class Learner(Reader):
         )
 
     def _train(self, job: Job, start: dict, kept: Any, costs: Any, confidence: dict | None) -> dict:
+        if len(self._labels) == 1:  # every labelling is right, so the penalty alone decides
+            self.n_iter_, self.objective_ = 0, np.zeros(1)
+            return {name: w.astype(np.float32) for name, w in job.zeros.items()}
         shape, strength = start[UNARY].shape, self.regularization
         places = None if kept is None else places_of(kept, shape)
         model = Reweighted(job.model, shape, places, None if confidence is None else start)
