@@ -84,7 +84,7 @@ def measure(folder: Path, is_peer: bool, unknown: float, l1: float) -> list[str]
         tagger, seconds = timed(ChainCRF(regularization=2.0, l1=l1).fit, x, y)
         weights = sum(map(np.count_nonzero, tagger.params_.values()))
     predicted, cold = timed(tagger.predict, x_test)
-    speeds = (f"{sum(map(len, x_test)) / t:,.0f}" for t in (cold, timed(tagger.predict, x_test)[1]))
+    singly = timed(lambda: all(tagger.predict([sentence]) for sentence in x_test))[1]
     name = "CRFsuite" if is_peer else "latentsp"
     return [
         name,
@@ -94,7 +94,8 @@ def measure(folder: Path, is_peer: bool, unknown: float, l1: float) -> list[str]
         f"{weights:,}",
         f"{seconds:.0f}",
         f"{peak_memory() / 1e9:.2f}",
-        *speeds,
+        f"{cold:.2f}",
+        f"{1e3 * singly / len(x_test):.2f}",
     ]
 
 
@@ -105,4 +106,4 @@ def run(context: Context) -> Iterator[str]:
         for peer in (False, True)
     ]
     header = "", "tags unknown", "`l1`", "chunk F1", "weights not 0", "training (s)", "memory (GB)"
-    yield table([*header, "tokens/s, first call", "tokens/s, second"], rows)
+    yield table([*header, "the test set, first call (s)", "one sentence (ms)"], rows)
