@@ -61,6 +61,7 @@ def test_classes_of_your_own_need_a_template_and_functions_are_refused(tmp_path)
     [{"sweeps_per_step": 2}, {"sweeps_per_step": 1, "batch_size": 4}],
     ids=["default", "minibatch"],
 )
+@pytest.mark.slow
 def test_ten_steps_and_ten_more_in_a_new_process_equal_twenty(tmp_path, options):
     data = grid_data(hidden=0)
     lsp.save(
@@ -103,6 +104,7 @@ def test_ctrl_c_keeps_the_last_finished_step_and_checkpoints_it(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_writer_killed_twenty_times_always_leaves_a_file_that_opens(tmp_path):
     # Each writer is forked before JAX starts its threads, which spares twenty start-ups.
     script = f"""

@@ -72,6 +72,7 @@ def test_failures_have_their_own_exit_codes(solve):
 
 
 @may_not_converge
+@pytest.mark.slow
 def test_the_demo_beats_its_baseline_and_saves_a_figure(tmp_path, capsys):
     run_demo(tmp_path / "demo.png", show_progress=False, step=12)
     plain, grid = (

@@ -137,6 +137,7 @@ def test_the_kernel_is_traced_at_most_twice_and_emitted_once(call, most, monkeyp
     jax.clear_caches()
 
 
+@pytest.mark.slow
 def test_answers_hold_with_the_compilers_default_flags():
     """The rest of the suite turns XLA's optimisations off, and they change its rounding."""
     tests = "temperature_zero or forests_equal or nested_vmap or ties_on_loops or chain_is_exact"

@@ -44,6 +44,7 @@ def test_ties_on_loops_stay_consistent_under_jit():
     assert best.score == 31 and best.optimal
 
 
+@pytest.mark.slow
 def test_the_search_colours_a_hard_graph_and_proves_when_that_is_impossible():
     rng = np.random.default_rng(0)
     planted = rng.integers(3, size=60)
@@ -81,6 +82,7 @@ def test_marginal_map_equals_enumeration_when_hidden_subtrees_hang_from_outputs(
 
 
 @may_not_converge
+@pytest.mark.slow
 def test_marginal_map_is_usually_right_on_a_loop():
     hidden, losses = np.arange(9) % 2 == 1, []
     for seed in range(10):
@@ -93,6 +95,7 @@ def test_marginal_map_is_usually_right_on_a_loop():
 
 
 @pytest.mark.parametrize(("make", "sweeps"), [(oracles.forest, 1), (oracles.loopy, 30)])
+@pytest.mark.slow_but("forest-1")
 def test_samples_follow_the_enumerated_distribution(make, sweeps):
     model, count = make(), 20_000
     evidence = np.where(np.arange(len(model.num_states)) == 2, 1, -1)

@@ -23,6 +23,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow_but("README.md", "jax.md")
 def test_a_page_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(CODE.findall(page.read_text()))
@@ -32,6 +33,7 @@ def test_a_page_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize("name", ["flax_grid", "equinox_loop", "bio_tagger"])
+@pytest.mark.slow_but("bio_tagger")
 def test_an_example_learns(name):
     assert runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]() > 0.85
 

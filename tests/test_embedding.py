@@ -71,6 +71,7 @@ def with_equinox():
 
 
 @pytest.mark.parametrize("network", [with_linen, with_nnx, with_equinox])
+@pytest.mark.slow_but("with_nnx")
 def test_running_statistics_are_carried_and_never_trained(network, tmp_path):
     (model, variables, variance), (x, y) = network(), noisy_examples([5] * 40, hidden=0)
     x = 3 * np.array(x) + 10
@@ -107,6 +108,7 @@ def batch_loss(table, unaries, labels, masks):
     return jax.vmap(one)(unaries, labels, masks).sum()
 
 
+@pytest.mark.slow
 def test_losses_run_on_explicit_meshes_and_inside_shard_map():
     rng, mesh = np.random.default_rng(0), jax.make_mesh((4,), ("data",))
     batch = rng.normal(size=(4, 4, 2)), rng.integers(-1, 2, (4, 4)), rng.random((4, 4)) < 0.8
@@ -122,6 +124,7 @@ def test_losses_run_on_explicit_meshes_and_inside_shard_map():
     np.testing.assert_allclose(explicit, jax.jit(jax.grad(batch_loss))(table, *batch), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_takes_its_mesh_under_set_mesh():
     mesh, options = jax.make_mesh((4,), ("data",)), {"optimizer": optax.sgd(0.1), "max_steps": 2}
     data = chain_data([4] * 6)
@@ -179,6 +182,7 @@ def test_a_training_step_and_a_decoder_survive_export():
     assert isinstance(best, lsp.Decoding) and best.score == approx(model.scores().max(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_implicit_gradient_is_nan_and_can_be_exported(monkeypatch):
     def belief(unary):
         potentials = {"unary": unary, "vertical": np.eye(3), "horizontal": np.eye(3)}

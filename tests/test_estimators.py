@@ -53,6 +53,7 @@ def problem(kind):
 
 
 @pytest.mark.parametrize("kind", [ChainCRF, GraphCRF, GridCRF, HiddenCRF, MultiLabelCRF])
+@pytest.mark.slow_but("ChainCRF", "MultiLabelCRF")
 def test_scikit_learns_tools_and_saving_work(kind, tmp_path):
     (X, y), estimator, halves = problem(kind), kind(regularization=0.5), KFold(2)
     assert repr(clone(estimator)) == f"{kind.__name__}(regularization=0.5)"
@@ -109,10 +110,12 @@ def expected_failures(estimator):
 @estimator_checks.parametrize_with_checks(
     [HiddenCRF(states_per_label=1), MultiLabelCRF()], expected_failed_checks=expected_failures
 )
+@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_symmetric_tables_and_eight_neighbours():
     X, y = problem(GraphCRF)
     fitted = GraphCRF(symmetric=True).fit(X, y)
@@ -192,6 +195,7 @@ def test_class_weights_warm_starts_and_failed_fits():
     assert ChainCRF(temperature=0.0, task_loss="hamming").fit(X, y).score(X, y) > 0.75
 
 
+@pytest.mark.slow
 def test_a_hidden_crf_sees_order_and_joins_a_graphs_components():
     rise = np.linspace(-1, 1, 6)[:, None] + 0.2 * np.random.default_rng(0).normal(size=(20, 6, 1))
     X, y = [*rise, *rise[:, ::-1]], ["up"] * 20 + ["down"] * 20

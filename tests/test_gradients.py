@@ -18,6 +18,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_but("implicit")
 def test_gradients_through_marginals_match_finite_differences(case):
     make, solver = CASES[case]
     model, direction, weights = make(), make(1).potentials, make(2).potentials
@@ -51,6 +52,7 @@ def test_the_gradient_of_the_value_is_the_marginals_and_the_entropy(make):
 
 
 @pytest.mark.parametrize("make", [oracles.path, oracles.forest, oracles.lattice])
+@pytest.mark.slow
 def test_second_derivatives_of_the_loss_are_right(make):
     model, direction = make(), make(1).potentials
     labels = np.where(np.arange(len(model.num_states)) % 2, -1, 0)
@@ -60,6 +62,7 @@ def test_second_derivatives_of_the_loss_are_right(make):
     assert dot(curvature, direction) == approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_unrolling_keeps_far_less_than_a_set_of_messages_for_each_sweep():
     graph, unary = lsp.grid((24, 24), 2), jnp.zeros((576, 2))
 

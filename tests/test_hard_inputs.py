@@ -17,6 +17,7 @@ SHAPES = pytest.mark.parametrize("make", [oracles.path, oracles.forest, oracles.
 
 
 @SHAPES
+@pytest.mark.slow_but("path")
 def test_forbidden_states_and_rows_have_belief_zero_and_finite_gradients(make):
     model = make()
     name = next(iter(model.groups))
@@ -160,6 +161,7 @@ def start(params, data):
     return fit.objective[0], {k: params[k] - fit.params[k] for k in params}
 
 
+@pytest.mark.slow
 def test_sequences_of_length_zero_one_and_five():
     params, (inputs, labels) = (
         lsp.perturb(jax.random.key(0), zeros(), scale=1.0),
@@ -183,6 +185,7 @@ def test_sequences_of_length_zero_one_and_five():
     )
 
 
+@pytest.mark.slow
 def test_an_example_alone_and_padded_has_the_same_loss_and_gradient():
     model, labels = oracles.loopy(), np.array([1, -1, 0, -1, 2])
     padded = lsp.pad_graphs([graph_of(model), graph_of(oracles.forest())])[0]
@@ -246,6 +249,7 @@ def test_clamps_and_forbidden_transitions_are_never_violated(graph):
         )
 
 
+@pytest.mark.slow
 def test_two_hundred_padded_graphs_share_one_compilation(compilations):
     rng = np.random.default_rng(0)
     sizes = rng.integers(4, 12, 200)

@@ -108,6 +108,7 @@ def spin_glass():
     return lsp.factor_graph([2] * 40, {"e": pairs}), {"e": lsp.Potts(rng.normal(size=len(pairs)))}
 
 
+@pytest.mark.slow
 def test_the_search_repeats_and_ctrl_c_gives_the_best_so_far(monkeypatch):
     monkeypatch.setattr(by_buckets, "SEARCH_WORK", 1e7)
     first, again = (lsp.decode(*spin_glass(), solver=lsp.Solver(tolerance=0.1)) for _ in range(2))

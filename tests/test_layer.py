@@ -91,6 +91,7 @@ def test_a_batch_shares_its_table_and_takes_every_form_of_label():
         np.testing.assert_allclose(gradient["edges"], edges, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_concrete_mask_is_checked_and_its_sequence_serves_any_algorithm():
     mask, given, model, _ = masked("01101", 0, 1, -np.inf, is_shared=True)
     graph = lsp.sequence(list(mask), 3)
@@ -105,6 +106,7 @@ def test_a_concrete_mask_is_checked_and_its_sequence_serves_any_algorithm():
             lsp.sequence(bad, 3)
 
 
+@pytest.mark.slow
 def test_training_on_masked_sequences_is_training_on_what_they_keep():
     (x, y), masks = noisy_examples([5] * 6), [np.array(list(text)) == "1" for text in MASKS]
     holed = lsp.dataset([lsp.sequence(m, 3) for m in masks], x, np.where(masks, y, -100))
@@ -129,6 +131,7 @@ def ring_with_chords(seed, scale):
 
 
 @pytest.mark.parametrize("make", [oracles.loopy, ring_with_chords])
+@pytest.mark.slow_but("loopy")
 def test_a_junction_tree(make):
     graph, solve = lsp.junction_tree(graph_of(make(0, 1))), jax.jit(suite.every_answer)
     assert graph.shapes == graph_of(make(0, 1)).shapes

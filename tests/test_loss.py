@@ -94,6 +94,7 @@ def test_separate_temperatures_give_the_marginal_structured_svm(temperature):
         jax.jvp(jax.grad(loss), (model.potentials,), (direction,))
 
 
+@pytest.mark.slow
 def test_messages_carried_between_calls_add_up_to_convergence():
     model, messages, statuses = oracles.loopy(), None, []
     step = jax.jit(

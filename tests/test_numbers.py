@@ -43,6 +43,7 @@ def test_a_large_penalty_gives_what_minus_infinity_gives_in_as_many_sweeps(low):
 
 
 @may_not_converge
+@pytest.mark.slow
 def test_so_does_a_penalty_that_a_large_model_could_outweigh():
     for temperature in 1.0, 0.1, 0.0:
         ours, expected = (
@@ -171,6 +172,7 @@ def test_marginal_map_on_a_chain_is_exact_however_weak_the_scores(scale):
         )
 
 
+@pytest.mark.slow
 def test_each_warning_names_its_callers_line():
     (graph, potentials), short = penalised_grid(0.0), lsp.Solver(1)
     data = lsp.dataset(graph, np.zeros(1))
@@ -210,6 +212,7 @@ def sums_exactly(model):
 
 @SHAPES
 @may_not_converge
+@pytest.mark.slow_but("loopy", "path", "forest")
 def test_no_bound_and_no_proof_is_false_at_any_scale(make):
     proved = 0
     for seed in range(150):

@@ -57,6 +57,7 @@ def test_data_with_nothing_to_learn_from_is_refused():
     assert list(map(jax.jit(status), (unknown, LABELS))) == [lsp.Status.BAD_LABELS, lsp.Status.OK]
 
 
+@pytest.mark.slow
 def test_a_line_search_takes_the_same_steps_on_chunks_streams_and_memory():
     options = {"optimizer": optax.lbfgs(), "max_steps": 4}
     in_memory = lsp.train(tagger, zeros(), DATA, **options)
@@ -75,6 +76,7 @@ WRAPPED = {
 
 
 @pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.slow
 def test_optimizers_with_extra_arguments_or_keys_work(name, standard_promotion, tmp_path):
     optimizer = WRAPPED[name]()
     lsp.save(tmp_path / "run", lsp.train(tagger, zeros(), DATA, optimizer=optimizer, max_steps=100))

@@ -79,6 +79,7 @@ def test_rescaled_and_shifted_columns_reach_the_optimum_or_say_so():
     assert not any(statuses[1::2]) and any(statuses)  # float32 can hold only the smaller shifts
 
 
+@pytest.mark.slow
 def test_a_random_start_that_large_features_saturate_is_not_taken_for_an_optimum():
     x, y = chains()
     x = RAW_FEATURES["seconds since 1970"](x)
@@ -145,6 +146,7 @@ def test_temperature_zero_reaches_a_structured_svms_optimum(cost, strength):
 
 
 @pytest.mark.parametrize("counting", ["trw", "uniform"])
+@pytest.mark.slow
 def test_low_temperatures_do_as_well_as_cooling_by_hand(counting):
     data, options = grid_data(hidden=0.6), {"task_loss": "hamming", "counting": counting}
     by_hand = lsp.train(segmenter, zeros(), data, **options)
@@ -172,6 +174,7 @@ def test_a_run_stopped_while_it_cools_reports_the_true_objective_and_resumes_exa
 
 @pytest.mark.filterwarnings("ignore:train. did not converge")
 @pytest.mark.parametrize("kind", ["loopy", "regions"])
+@pytest.mark.slow_but("loopy")
 def test_program_2_never_raises_the_objective(kind):
     """Claim 2 of paper A: positive counting numbers and temperature, and d solved each time."""
     model, make, _ = stored_runs.RUNS["lbfgs" if kind == "loopy" else kind]

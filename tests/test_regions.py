@@ -28,6 +28,7 @@ def always(*_):
 @pytest.mark.parametrize(
     "counting", [None, {"unary": 0.4, "quads": [1.5, 0.8], "triples": 0.5, "pairs": [0.2, 1, 2]}]
 )
+@pytest.mark.slow
 def test_deep_region_graphs_reach_a_generic_solvers_optimum_monotonically(counting, float64):
     model = nested()
     graph, evidence = lsp.region_graph(model.num_states, GROUPS), np.array([-1, -1, -1, -1, -1, 1])
@@ -45,6 +46,7 @@ def test_deep_region_graphs_reach_a_generic_solvers_optimum_monotonically(counti
     assert np.diff([r.log_partition for r in early] + [value]).max() < 1e-10
 
 
+@pytest.mark.slow
 def test_explicit_edges_enforce_only_their_own_agreements(float64):
     model = nested(1)
     edges = {
@@ -76,6 +78,7 @@ def test_squares_close_the_gap_on_a_frustrated_grid():
     assert tight.bound < tight.score + 0.01 < plain.bound - 1
 
 
+@pytest.mark.slow
 def test_region_graphs_can_be_padded_and_mapped():
     models = [
         Model([2] * 4, {"triples": t, "pairs": p}, 1)

@@ -35,6 +35,7 @@ def test_four_devices_give_one_devices_result_on_ragged_data():
     )
 
 
+@pytest.mark.slow
 def test_minibatches_and_messages_resume_on_another_number_of_devices(tmp_path):
     data, options = (
         grid_data(37, hidden=0),
@@ -52,12 +53,14 @@ def test_minibatches_and_messages_resume_on_another_number_of_devices(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_single_step_takes_a_mesh_under_jit():
     data, trainer = chain_data(), lsp.Trainer(tagger, optimizer=SGD, mesh=mesh(4))
     params, _, _ = jax.jit(trainer.update)(zeros(), trainer.init(zeros(), data), data)
     assert_trees_close(params, lsp.train(tagger, zeros(), data, optimizer=SGD, max_steps=1).params)
 
 
+@pytest.mark.slow
 def test_only_the_objective_its_status_and_the_gradient_cross_devices():
     trainer, data = lsp.Trainer(segmenter, mesh=mesh(4)), grid_data(hidden=0)
     run = prepare(trainer, zeros(), data, None, None, 1)
@@ -119,6 +122,7 @@ lsp.save(path.with_suffix(".default"), lsp.train(tagger, zeros(), data, mesh=mes
     return [run_script(script.format(rank=rank, **options), devices=1) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_kill_and_give_one_devices_result(tmp_path):
     processes = launch(tmp_path, 10, die_at=4)
     try:
@@ -147,6 +151,7 @@ def test_slabs_add_up_to_the_whole_batch(monkeypatch):
     np.testing.assert_allclose(in_slabs.objective, whole.objective, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_chunks_from_a_memory_map_give_the_full_batch_result(tmp_path):
     inputs, labels = noisy_examples([5] * 60)
     np.save(tmp_path / "x.npy", inputs)

@@ -37,6 +37,7 @@ ALGORITHMS = {
 
 
 @pytest.mark.parametrize("name", FACTORS)
+@pytest.mark.slow_but("parity")
 def test_a_factor_kind(name):
     suite.check_factor(*FACTORS[name])
 
@@ -48,6 +49,7 @@ def test_an_algorithm(name):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow_but("chain", "junction tree")
 def test_an_algorithms_adjoint(name, float64):
     suite.check_adjoint(*ALGORITHMS[name][:3])
 
@@ -69,6 +71,7 @@ def test_each_criterion(make, float64):
     suite.check_criterion(lambda g: Marginal(check_settings(g, 0.7, None, TIGHT)), log_loss, make)
 
 
+@pytest.mark.slow
 def test_a_new_factor_kind_is_trained_like_any_other():
     bits = np.random.default_rng(0).integers(2, size=(30, 2))
     labels = np.column_stack([bits, bits.sum(1) % 2, bits[:, 0]])

@@ -80,6 +80,7 @@ def test_on_a_loop_the_bounds_hold_and_a_warm_start_keeps_its_multipliers():
         assert again.sweeps <= max(result.sweeps // 2, 5)
 
 
+@pytest.mark.slow
 def test_marginals_follow_the_multipliers_in_their_derivative(float64):
     (model, bounds), direction = drawn(oracles.path, 1), oracles.path(2).potentials
 
@@ -93,6 +94,7 @@ def test_marginals_follow_the_multipliers_in_their_derivative(float64):
     assert dot(gradient, direction) == approx(slope(entropy, model.potentials, direction), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_labellings_come_from_the_tilted_model_and_promise_no_more():
     model, bounds = drawn(oracles.path, 4)
     graph, shares, scores = graph_of(model), shares_of(*bounds), model.scores()
@@ -144,6 +146,7 @@ def test_strong_edges_do_not_make_training_on_tags_diverge():
     assert np.mean(np.equal(lsp.predict(tagger, fit.params, data), truth)) > 0.85
 
 
+@pytest.mark.slow
 def test_one_data_set_mixes_labels_and_resumes_on_a_mesh_in_minibatches(tmp_path):
     sizes = [6, 8] * 4
     x, truth, tags = halves(sizes)
@@ -193,6 +196,7 @@ def test_superpixels_agree_with_a_loop_over_pixels():
     assert regions.graph(5).shapes["edges"] == (3, 5, 5)
 
 
+@pytest.mark.slow
 def test_estimators_learn_volumes_from_tags_with_edge_features():
     x, truth, _ = halves([8] * 32)
     names = np.array(["sea", "sky", "sand"])
@@ -204,6 +208,7 @@ def test_estimators_learn_volumes_from_tags_with_edge_features():
         crf.predict([volumes[0][0]])
 
 
+@pytest.mark.slow
 def test_a_graph_estimator_takes_shares_and_contrast():
     x, truth, tags = halves([8] * 12)
     X = [(own, lsp.chain(8, 3).scopes["edges"]) for own in x]

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:train. did not converge")
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow_but("lbfgs", "adam")
 def test_a_half_finished_run_resumes_with_its_messages(name):
     stored = lsp.load(FIXTURES / "version1_runs.lsp")[name]
     half = stored["half"]

@@ -74,7 +74,7 @@ class BaseCRF(Learner):
     def _evidence(self, X: Any, rows: Rows, known: Any, name: str = "known") -> list | None:
         if known is None:
             return None
-        self._check_columns("y", [known], False)
+        self._check_targets(known, False)
         labels = self._label_lists(X, known)
         return tags.encode(labels, self._labels, self._sizes(rows), self.states_per_label, name)
 
@@ -145,7 +145,7 @@ class BaseCRF(Learner):
     def _guesses(self, X: Any, y: Any) -> tuple[list[list], list[list]]:
         """The predicted labels and the given ones, for each example."""
         X = self._fitted_on(X)
-        self._check_columns("y", [y], False)
+        self._check_targets(y, False)
         if any(map(tags.is_whole, labels := self._label_lists(X, y))):
             raise ValueError("a score needs a label or None for each variable, not tags or Shares")
         predicted = [self._labels[i].tolist() for i in self._predict_indices(X)]

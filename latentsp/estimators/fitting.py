@@ -201,7 +201,7 @@ class Learner(Reader):
         if not len(X := self._listed(X)):
             raise ValueError("X has no examples")
         rows = self._read(X, is_first=is_first, grow=True)
-        self._check_columns("y", [y], True)
+        self._check_targets(y, True)
         labels, weights = self._label_lists(X, y), np.asarray(check_weights(sample_weight, len(X)))
         if not weights.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn")

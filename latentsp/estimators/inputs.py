@@ -43,19 +43,23 @@ class Reader(BaseEstimator):
         """Each example's labels, one for each variable, unless they are tags or `Shares`."""
         return [own if tags.is_whole(own) else labelling.as_list(own) for own in listed(y, "y")]
 
+    def _check_targets(self, y: Any, is_training: bool) -> None:
+        """For an estimator to which the columns of y mean something."""
+
     def _read(self, X: Any, *, is_first: bool = False, grow: bool = False) -> Rows:
         """The features of listed examples. The first data set fixes their columns."""
         examples = [X.rows] if isinstance(X, Table) else self._rows(X)
         given = [X.given] if isinstance(X, Table) else examples
-        has_names = common_columns(given, "X") is not None
-        if has_names or hasattr(self, "feature_names_in_"):
-            sample = next(x for x in given if hasattr(x, "columns") or not has_names)
-            validate_data(self, sample, reset=is_first, skip_check_array=True, ensure_2d=False)
+        columns = common_columns(given, "X")
+        has_text = columns is not None and all(isinstance(name, str) for name in columns)
+        if has_text or hasattr(self, "feature_names_in_"):
+            frame = next((x for x in given if hasattr(x, "columns")), given[0])
+            validate_data(self, frame, reset=is_first, skip_check_array=True, ensure_2d=False)
         if is_first:
             self.vocabulary_, self._columns = {} if any(map(is_named, examples)) else None, {}
         elif grow and self.vocabulary_ is not None:
             self.vocabulary_ = dict(self.vocabulary_)  # a failed fit must leave the old one whole
-        if has_names and not hasattr(self, "feature_names_in_"):  # scikit-learn keeps only text
+        if columns is not None and not has_text:  # scikit-learn keeps only names that are text
             self._check_columns("X", given, is_first)
         width = None if is_first else self.n_features_in_
         rows = encode_rows(examples, self.vocabulary_, width, grow, type(self).__name__)

@@ -67,6 +67,9 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
     def _sizes(self, rows: Rows) -> list[int]:
         return [self.n_labels_] * len(rows.sizes)
 
+    def _check_targets(self, y: Any, is_training: bool) -> None:
+        self._check_columns("y", [y], is_training)
+
     def _label_lists(self, X: Any, y: Any) -> list[list]:
         y = y.toarray() if sparse.issparse(y) else by_position(y)
         y = y if isinstance(y, list | tuple) else np.atleast_1d(np.asanyarray(y))
