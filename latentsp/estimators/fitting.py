@@ -176,9 +176,8 @@ class Learner(Reader):
             ValueError: for bad data or settings, with the example's number. The last fit stays.
         """
         with self._whole_or_not_at_all():
-            self._fit(
-                X, y, sample_weight, is_first=not (self.warm_start and hasattr(self, "params_"))
-            )
+            is_warm = self.warm_start and hasattr(self, "params_")
+            self._fit(X, y, sample_weight, is_first=not is_warm)
         return self
 
     def _fit(
@@ -206,7 +205,7 @@ class Learner(Reader):
         if not weights.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn")
         if is_first:
-            self._find_classes([*labels, *[classes] * bool(classes)])
+            self._find_classes([*labels, classes] if classes else labels)
         labels = tags.encode(labels, self._labels, self._sizes(rows), self.states_per_label, "y")
         masks = list(map(plain_labels, labels))
         by_class = [mask[:, :: self.states_per_label] for mask in masks]
@@ -222,9 +221,8 @@ class Learner(Reader):
             kept |= start[UNARY] != 0
         confidence = self._confidence(rows, weights, job.zeros, is_partial)
         del X, rows, labels, masks, by_class  # training needs the memory
-        self.params_: dict = self._train(
-            job, grown(start, width, job.spare_states), kept, costs, confidence
-        )
+        start = grown(start, width, job.spare_states)
+        self.params_: dict = self._train(job, start, kept, costs, confidence)
 
     def _train(self, job: Job, start: dict, kept: Any, costs: Any, confidence: dict | None) -> dict:
         if len(self._labels) == 1:  # every labelling is right, so the penalty alone decides
@@ -235,10 +233,8 @@ class Learner(Reader):
         model = Reweighted(job.model, shape, places, None if confidence is None else start)
         if confidence is not None:
             extra = model.pack(grown(confidence, shape[0], job.spare_states))
-            start, strength = (
-                jax.tree.map(np.zeros_like, start),
-                jax.tree.map(lambda c: c + self.regularization, extra),
-            )
+            strength = jax.tree.map(lambda c: c + self.regularization, extra)
+            start = jax.tree.map(np.zeros_like, start)
         if costs is not None:
             costs = np.pad(costs, (0, job.spare_states + job.is_packed))
         start = model.pack(start)

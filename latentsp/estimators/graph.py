@@ -21,15 +21,14 @@ from latentsp.graphs.graph import UNARY, Graph
 
 
 def graph_examples(X: Any) -> list[tuple]:
-    for index, example in enumerate(
-        X := [by_position(own) if not hasattr(own, "columns") else own for own in examples_of(X)]
-    ):
+    examples = list(map(by_position, examples_of(X)))
+    for index, example in enumerate(examples):
         if not isinstance(example, tuple | list) or len(example) not in (2, 3):
             raise ValueError(
                 f"example {index} must be (node features, edges) or (node features, edges, edge "
                 "features)"
             )
-    return [(check_rows(index, rows), *rest) for index, (rows, *rest) in enumerate(X)]
+    return [(check_rows(index, rows), *rest) for index, (rows, *rest) in enumerate(examples)]
 
 
 def edge_graph(index: int, size: int, edges: Any, states: int) -> Graph:
