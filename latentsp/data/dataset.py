@@ -100,7 +100,7 @@ def check_lengths(graphs: Any, inputs: Any, labels: Any, weights: Any) -> int:
 def example_input(inputs: Any, index: int) -> Any:
     if isinstance(inputs, Sequence) or hasattr(inputs, "dtype"):
         return inputs[index]
-    return jax.tree.map(lambda leaf: getattr(leaf, "iloc", leaf)[index], inputs)
+    return jax.tree.map(lambda x: x.iloc[index] if hasattr(x, "iloc") else x[index], inputs)
 
 
 def example_labels(labels: Any, index: int) -> Any:
