@@ -181,7 +181,7 @@ def test_each_warning_names_its_callers_line():
         first = inspect.currentframe().f_lineno + 1
         lsp.infer(graph, potentials, solver=short)
         lsp.infer(graph, potentials, solver=short)
-        lsp.decode(graph, potentials, hidden=np.arange(36) < 3, solver=short)
+        lsp.decode(graph, {"unary": np.full((36, 3), -np.inf)})
         lsp.loss(graph, potentials, np.zeros(36, int), solver=short)
         lsp.predict(lambda w, _: w, potentials, data, solver=short)
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, first + i) for i in range(5)]
