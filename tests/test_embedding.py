@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from flax import nnx
 from flax.core import FrozenDict
 from helpers import chain_data, graph_of, noisy_examples, padded_potentials, tagger, zeros
 from jax.sharding import NamedSharding
@@ -40,13 +39,19 @@ def with_linen():
     return model, variables, lambda v: v["batch_stats"]["BatchNorm_0"]["var"]
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        self.norm = nnx.BatchNorm(3, momentum=0.8, axis_name="batch", rngs=rngs)
-        self.drop, self.out = nnx.Dropout(0.1, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+def import_nnx():
+    """Flax 0.12.12 cannot import it on JAX 0.12."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def with_nnx():
+    nnx = import_nnx()
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.BatchNorm(3, momentum=0.8, axis_name="batch", rngs=rngs)
+            self.drop, self.out = nnx.Dropout(0.1, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+
     structure, variables = nnx.split(Nnx(nnx.Rngs(0)))
 
     def model(variables, x, key):
@@ -91,7 +96,11 @@ def test_a_state_with_nowhere_to_go_is_refused():
         lsp.train(lambda w, x: (tagger(w, x), {"mean": x}), zeros(), chain_data(), batch_size=2)
 
 
-@pytest.mark.parametrize("kind", [FrozenDict, collections.OrderedDict, nnx.State])
+def nnx_state(values):
+    return import_nnx().State(values)
+
+
+@pytest.mark.parametrize("kind", [FrozenDict, collections.OrderedDict, nnx_state])
 def test_saved_trees_are_matched_by_name(kind, tmp_path):
     lsp.save(tmp_path / "w", kind({"a": np.zeros(2), "b": np.ones(2)}))
     loaded = lsp.load(tmp_path / "w", like=kind({"b": np.empty(2), "a": np.empty(2)}))
