@@ -3,7 +3,7 @@
 Four strengths of L2 are fitted on each of three folds of CoNLL-2000's first 500 sentences, with the
 features above. Each row is from a new process, with compilation and the handling of the dicts
 included. On data this small our default weights every pair of a feature and a tag, and CRFsuite's
-only those that occur together.
+only those that occur together. The row below each gives it the other's model.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,6 +40,7 @@ def run(context: Context) -> Iterator[str]:
         "latentsp": ours,
         "with `all_pairs=False`": partial(ours, all_pairs=False),
         "CRFsuite": partial(Crfsuite, all_states=False),
+        "with `feature.possible_states`": partial(Crfsuite, all_states=True),
     }
     folder = context.data / "conll2000"
     rows = [[name, *in_new_process(measure, folder, fit)] for name, fit in fits.items()]

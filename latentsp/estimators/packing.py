@@ -66,7 +66,8 @@ def packed(rows: Rows, masks: np.ndarray, weights: np.ndarray, offset: np.ndarra
     """Examples for `WithBreaks`. The states beyond the masks' are spare: `offset` is -inf there."""
     places, own_weights = _chains(rows, weights)
     states = len(offset) + 1
-    places = resize(places, [with_room(max(len(places), 1), 2 * places.shape[1] * states)], -1)
+    length = places.shape[1]
+    places = resize(places, [-(-with_room(max(places.size, 1), 2 * states) // length)], -1)
     if sparse.issparse(rows.matrix):
         width = row_width(rows.matrix)
         x = sparse_rows(rows.matrix, -(-width // 4) * 4)
@@ -81,4 +82,4 @@ def packed(rows: Rows, masks: np.ndarray, weights: np.ndarray, offset: np.ndarra
         )
     inputs = {UNARY: features, "is_break": places < 0, "offset": np.tile(offset, (len(places), 1))}
     own_weights += [0] * (len(places) - len(own_weights))
-    return dataset(chain(places.shape[1], states), inputs, labels, own_weights)
+    return dataset(chain(length, states), inputs, labels, own_weights)
