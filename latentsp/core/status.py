@@ -63,7 +63,8 @@ class Status(enum.IntEnum):
 _ADVICE = {
     Status.OK: "all is well",
     Status.NOT_CONVERGED: (
-        "did not converge: raise max_sweeps (or max_steps in training), or loosen the tolerance"
+        "did not converge: raise max_sweeps (unroll if it is set, or max_steps in training), or "
+        "loosen the tolerance"
     ),
     Status.STALLED: (
         "training stopped short of an optimum, because no step lowers the objective: centre any "
