@@ -7,7 +7,7 @@ from helpers import TIGHT, graph_of, may_not_converge, padded_potentials, stack
 from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
-from latentsp.core import numerics
+from latentsp.core import numerics, semirings
 
 
 def tree_reweighted(graph):
@@ -217,3 +217,11 @@ def test_the_inner_loops_exp_and_log_are_accurate():
     np.testing.assert_allclose(
         jax.jit(numerics.positive_log)(y), np.log(np.float64(y)), rtol=5e-7, atol=1e-7
     )
+
+
+@pytest.mark.parametrize("states", [5, numerics.MAX_SLICES + 1])
+def test_large_soft_maxima_equal_numpys(states):
+    x = np.random.default_rng(0).normal(size=(2000, states, 4)).astype(np.float32)
+    x[::2, 0], x[0] = -np.inf, -np.inf
+    ours = semirings.soft_maximum(jnp.asarray(x), jnp.full(1, 0.1))[:, 0]
+    np.testing.assert_allclose(ours, 0.1 * np.logaddexp.reduce(np.float64(x) / 0.1, 1), atol=1e-5)

@@ -19,6 +19,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from latentsp.core.axes import HostOrDevice, Scalar
 
 MAX_UNROLLED = 4  # the longest axis that is reduced slice by slice
+MAX_SLICES = 64  # the same for a large sum of exponentials
 # XLA shares our exp among threads, and its own not. Below this many entries, waking them is slower.
 LEAST_FOR_THREADS = 2**15
 _F = np.float32
@@ -38,10 +39,14 @@ def epsilon(like: Array) -> float:
     return float(np.finfo(like.dtype).eps)
 
 
+def _by_slices(x: Array, axis: int, operation: Callable) -> Array:
+    return functools.reduce(operation, (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])))
+
+
 def _reduce(x: Array, axis: int, plain: Callable, on_cpu: Callable, identity: float) -> Array:
     """`on_cpu` equals `plain`, but XLA does not recognise it, and so emits a plain loop."""
     if 0 < x.shape[axis] <= MAX_UNROLLED:
-        return functools.reduce(plain, (lax.index_in_dim(x, i, axis) for i in range(x.shape[axis])))
+        return _by_slices(x, axis, plain)
 
     def by(operation: Callable) -> Callable[[Array], Array]:
         return lambda x: lax.reduce(x, np.array(identity, x.dtype), operation, (axis,))
@@ -68,6 +73,18 @@ def summed(x: Array, axis: int = 1) -> Array:
 
 
 summed.defjvp(lambda axis, x, dx: (summed(x[0], axis), dx[0].sum(axis, keepdims=True)))
+
+
+def sum_of_exponentials(weights: Array, axis: int) -> Array:
+    """`summed`, for weights that nothing else reads.
+
+    XLA would compute those inside the reduction, one at a time, which is five times slower. Slices
+    make it compute them first, and compile for longer, so they serve only for large arrays.
+    """
+    is_short = weights.shape[axis] <= MAX_SLICES and axis < weights.ndim - 1
+    if not is_short or weights.size < LEAST_FOR_THREADS:
+        return summed(weights, axis)
+    return _by_slices(weights, axis, lax.add)
 
 
 @jax.custom_jvp

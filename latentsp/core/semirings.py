@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from latentsp.core.arrays import namespace, per_row
-from latentsp.core.numerics import epsilon, largest, quick_exp, summed
+from latentsp.core.numerics import epsilon, largest, quick_exp, sum_of_exponentials, summed
 
 # Temperature 0 is computed as this one: a maximum whose gradient is shared evenly among ties.
 NEARLY_ZERO = 1e-18
@@ -82,7 +82,7 @@ def softmax(x: Array, temperature: Array, axis: int = 1) -> tuple[Array, Array]:
 @functools.partial(jax.jit, static_argnums=2)
 def _soft_maximum(x: Array, temperature: Array, axis: int) -> Array:
     top, t = peak(x, axis), _usable(temperature, x)
-    return _score_of(summed(_weights(x, top, t), axis), top, t)
+    return _score_of(sum_of_exponentials(_weights(x, top, t), axis), top, t)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
