@@ -69,10 +69,12 @@ def _level(lam: Array, ordinary: PerLane) -> Array:
     """The peak of each (..., states, lanes) message, among its entries of ordinary size.
 
     A state that a penalty rules out can have a huge message, which cancels the penalty. Shifting by
-    that would round all the others away.
+    that would round all the others away. Sizes count from the smallest, since all the entries of a
+    hub's message share a constant that grows with its degree.
     """
-    is_ordinary = abs(lam) < ordinary[(None,) * (lam.ndim - 1)]
-    return peak(jnp.where(is_ordinary, lam, -jnp.inf), lam.ndim - 2)
+    axis = lam.ndim - 2
+    limit = ordinary[(None,) * (lam.ndim - 1)] - largest(-abs(lam), axis)
+    return peak(jnp.where(abs(lam) <= limit, lam, -jnp.inf), axis)
 
 
 def normalised(lam: Array, ordinary: PerLane) -> Array:
@@ -114,6 +116,14 @@ def mu(plan: PortPlan, step: Scalar, lam: Stored, how: Pass, ordinary: PerLane) 
     if plan.weights is None:
         return loops.cond(how.arithmetic == Arithmetic.MAXIMA.value, with_maxima, with_logs)
     return loops.switch(how.arithmetic, [with_logs, with_maxima, with_probabilities])
+
+
+def _as_read(plan: Plan, how: Pass, lam: OfSlots) -> OfSlots:
+    """A step's λ, shifted exactly as `mu` shifts it. The value needs the two to agree."""
+    if how.arithmetic is None:
+        return normalised(lam, plan.ordinary)
+    by_peak = (how.arithmetic == Arithmetic.PROBABILITIES.value) & plan.can_underflow[:, None, None]
+    return lam - jnp.where(by_peak, peak(lam), _level(lam, plan.ordinary))
 
 
 def _scores_plus(plan: Plan, step: Scalar, values: OfSlots) -> OfMembers:
@@ -194,10 +204,9 @@ def take_step(
 
     def read(turn: Scalar, so_far: Reading) -> Reading:
         # The turn is 0. Depending on it stops XLA from moving the work out of its loop.
-        found = _read(
-            plan, step + turn, mus + turn.astype(mus.dtype), stored(step + turn), how.temperature
-        )
-        return jax.tree.map(lambda every, own: _replaced(every, own, step), so_far, found)
+        own = _as_read(plan, how, stored(step + turn))
+        found = _read(plan, step + turn, mus + turn.astype(mus.dtype), own, how.temperature)
+        return jax.tree.map(lambda every, part: _replaced(every, part, step), so_far, found)
 
     if how.damping is None:
         if only_reads:
