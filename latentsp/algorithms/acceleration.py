@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+from jax import Array
 
 from latentsp.core.axes import PerLane, Stored
 from latentsp.core.lanes import lane_sum
@@ -52,6 +53,11 @@ class Damping(NamedTuple):
     """Take only a share of each update, where negative counting numbers make them overshoot."""
 
     share: PerLane
+    slows_hubs: PerLane  # not in a cold start's first block, which suffices if coupling is weak
+
+    def kept(self, paces: Array) -> Array:
+        """The share of each old message that stays, given the slots' (width, lanes) paces."""
+        return 1 - self.share[None] * jnp.where(self.slows_hubs[None], paces, 1)
 
     def after(self, is_slow: PerLane, sped_up: PerLane, is_stuck: PerLane, widest: int) -> Self:
         """`widest` is the most variables of one factor that are updated together; at least 2."""
@@ -59,7 +65,9 @@ class Damping(NamedTuple):
         share = jnp.minimum(share, jnp.where(is_slow, SLOW_SHARE, 1))
         if widest > 2:  # a wide factor's updates overlap, so they may need to be far shorter
             share = jnp.where(is_stuck, share / 2, share)
-        return self._replace(share=jnp.maximum(share, 1 / widest))
+        return self._replace(
+            share=jnp.maximum(share, 1 / widest), slows_hubs=jnp.ones_like(self.slows_hubs)
+        )
 
 
 class Annealing(NamedTuple):

@@ -142,7 +142,7 @@ def _block(task: Task, state: _State) -> _State:
     temperature = jnp.where(is_running, state.annealing.temperature, task.plan.temperature)
     arithmetic = _quickest_arithmetic(task.plan, temperature, state.needs_logs)
     start = state.momentum.restarted(closes).pushed(state.point.lam)
-    how = Pass(temperature, arithmetic, 1 - state.damping.share)
+    how = Pass(temperature, arithmetic, state.damping)
     lam, now = sweep_and_read(task.plan, how, length, start)
 
     failed = (arithmetic == Arithmetic.PROBABILITIES.value) & any_in_batch(
@@ -174,7 +174,7 @@ def converge(task: Task, lam: Stored) -> FixedPoint:
     point, no = _unstarted(task.plan, lam), jnp.array(False)
     is_cold = lane_max(abs(finite(lam))) == 0
     annealing = Annealing(point.temperature, is_cold | (point.temperature == 0))
-    last, damping = _Last(*[point.value] * 3), Damping(jnp.ones_like(point.value))
+    last, damping = _Last(*[point.value] * 3), Damping(jnp.ones_like(point.value), ~is_cold)
     start = _State(jnp.int32(0), no, no, point, last, Momentum.at_rest(lam), damping, annealing)
 
     def is_unfinished(state: _State) -> Scalar:

@@ -5,11 +5,12 @@ Every array here has lanes, and those of a `Plan` have the steps as their first 
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from latentsp.core.arrays import at_slots, resize, rows_at
+from latentsp.core.arrays import IN_BOUNDS, at_slots, resize, rows_at
 from latentsp.core.axes import PerLane, Stored
 from latentsp.core.lanes import lane_max
 from latentsp.core.numerics import positive_log, scaled_exp
@@ -18,6 +19,8 @@ from latentsp.factors.kernels import Kernel
 from latentsp.graphs.schedule import schedule_of
 from latentsp.graphs.skeleton import Port, Schedule
 from latentsp.model.model import Model
+
+LOUDEST_ECHO = 3  # that needs no slower pace; those of a regular graph are at most 2
 
 
 class PortPlan(NamedTuple):
@@ -39,6 +42,8 @@ class Plan(NamedTuple):
     total: Array  # (steps, members, lanes) c_r + Σ c_p
     slot: Array  # (steps, width, lanes) c_p
     share: Array  # (steps, width, lanes) c_p / (c_r + Σ c_p)
+    paces: Array  # (steps, width, lanes) see `_paces`
+    has_hubs: PerLane  # some pace is below 1
     can_underflow: np.ndarray  # (width,) the slots whose kernel can use probabilities
     temperature: PerLane
     is_convex: PerLane  # all counting numbers are positive
@@ -80,6 +85,25 @@ def _plan_port(model: Model, schedule: Schedule, port: Port) -> PortPlan:
     return PortPlan(kernel, port, sources, counting, entries, weights, t, sharpness)
 
 
+def _paces(schedule: Schedule, share: Array) -> Array:
+    """How much of its update each slot can take without setting off an oscillation.
+
+    Through each factor, up to share · (1 − share) of a change in a node's belief comes back
+    reversed. The sum of these echoes is below 1 for positive counting numbers and 0 for Bethe's,
+    but for tree-reweighted ones it grows with the node's degree.
+    """
+    members = schedule.members.shape[1]
+
+    def of_step(owners: Array, share: Array) -> Array:
+        echoes = jnp.where(owners[:, None] < members - 1, share * (1 - share), 0)
+        totals = (
+            jnp.zeros((members, share.shape[1]), share.dtype).at[owners].add(echoes, **IN_BOUNDS)
+        )
+        return (LOUDEST_ECHO / jnp.maximum(totals, LOUDEST_ECHO)).at[owners].get(**IN_BOUNDS)
+
+    return jax.vmap(of_step)(schedule.owners, share)
+
+
 def make_plan(model: Model, ordinary: PerLane) -> Plan:
     """Padding gets the scores and numbers of the first node or factor, and is never counted."""
     schedule, counting = schedule_of(model.skeleton), model.counting
@@ -87,6 +111,8 @@ def make_plan(model: Model, ordinary: PerLane) -> Plan:
     slots = [rows_at(counting.factors[port.family], port.rows) for port in schedule.ports]
     slot = _side_by_side(slots, (len(schedule.members), 0, 1), model.nodes.dtype)
     widths = [port.rows.shape[1] for port in schedule.ports]
+    share = slot / rows_at(counting.totals, schedule.nodes)
+    paces = _paces(schedule, share)
     return Plan(
         schedule,
         ports,
@@ -94,7 +120,9 @@ def make_plan(model: Model, ordinary: PerLane) -> Plan:
         rows_at(counting.nodes, schedule.members),
         rows_at(counting.totals, schedule.members),
         slot,
-        slot / rows_at(counting.totals, schedule.nodes),
+        share,
+        paces,
+        lane_max(1 - paces) > 0,
         np.repeat(np.array([port.weights is not None for port in ports], bool), widths),
         model.temperature,
         lane_max(jnp.where(counting.nodes > 0, 0, 1).astype(slot.dtype)) == 0,

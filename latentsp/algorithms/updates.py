@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from latentsp.algorithms.acceleration import Damping
 from latentsp.algorithms.plan import Plan, PortPlan, as_weights, log_of_weights
 from latentsp.core import loops
 from latentsp.core.arrays import IN_BOUNDS, at_step, per_row
@@ -40,7 +41,7 @@ class Pass(NamedTuple):
 
     temperature: PerLane
     arithmetic: Scalar | None = None  # an `Arithmetic`; None for logs, which have derivatives
-    damping: PerLane | None = None  # the share of each old message that is kept; None if plain
+    damping: Damping | None = None  # None if the pass is plain
 
 
 class Reading(NamedTuple):
@@ -208,21 +209,22 @@ def take_step(
         found = _read(plan, step + turn, mus + turn.astype(mus.dtype), own, how.temperature)
         return jax.tree.map(lambda every, part: _replaced(every, part, step), so_far, found)
 
-    if how.damping is None:
+    if (damping := how.damping) is None:
         if only_reads:
             return lam, read(jnp.int32(0), reading)
         return _replaced(lam, updated(), step * width), reading
-    share = how.damping[None, None]
 
     def damped_or_kept() -> OfSlots:
         new, old = updated(), stored(step)
+        share = damping.kept(at_step(plan.paces, step))[:, None]
         new = jnp.where(new > -jnp.inf, (1 - share) * new + share * old, new)
         return jnp.where(only_reads > 0, old, new)
 
     if lam.shape[-1] > 1:
         new = damped_or_kept()
     else:  # with one lane, XLA vectorises the update only if it is kept apart from the write
-        new = loops.cond((only_reads > 0) | (share > 0).any(), damped_or_kept, updated)
+        is_damped = ((damping.share < 1) | plan.has_hubs).any()
+        new = loops.cond((only_reads > 0) | is_damped, damped_or_kept, updated)
     lam = _replaced(lam, new, step * width)
     # A loop of one turn or none leaves the reading in place, where `cond` would copy it.
     return lam, loops.fori_loop(np.int32(0), only_reads, read, reading)
