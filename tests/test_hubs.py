@@ -60,3 +60,16 @@ def test_short_warm_starts_reach_the_same_fixed_point():
     for _ in range(60):
         messages = (found := sweep(messages)).messages
     assert found.log_partition == approx(float(best.log_partition), abs=0.05)
+
+
+@pytest.mark.slow
+def test_a_factor_on_hundreds_of_variables_is_not_taken_for_infeasible():
+    """Its messages share a constant that grows with its width, as a hub's do with the degree."""
+    unary = 0.8 * np.random.default_rng(0).normal(size=(603, 2))
+    loop = 600 + np.array([[0, 1], [1, 2], [0, 2]])
+    graph = lsp.factor_graph([2] * 603, {"all": [np.arange(600)], "loop": loop})
+    scores = {"unary": unary, "all": lsp.Cardinality([0, 0, -np.inf])}
+    none_on = unary[:600, 0].sum() + special.logsumexp(unary[600:], 1).sum()
+    truth = none_on + np.log1p(np.exp(np.diff(unary[:600])).sum())
+    assert lsp.infer(graph, scores).log_partition == approx(truth, abs=0.01)
+    assert truth <= lsp.infer(graph, scores, counting="uniform").log_partition < np.inf
