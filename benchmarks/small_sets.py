@@ -1,8 +1,8 @@
 """Digits and Cora with the estimators.
 
 Digits: odd against even on scikit-learn's 8×8 digits, split in half at random, with `HiddenCRF` and
-C = 0.1. Cora: `GraphCRF(symmetric=True)` on the whole graph with 140 labels and the rest hidden, 30
-steps, C chosen on the 500 validation nodes. Published Cora figures are from the usual comparison
+C = 0.1. Cora: `GraphCRF(symmetric=True)` on the whole graph with 140 labels and the rest hidden,
+with C chosen on the 500 validation nodes. Published Cora figures are from the usual comparison
 table, and were not rerun.
 """
 
@@ -40,10 +40,7 @@ def run(context: Context) -> Iterator[str]:
     cora = context.load("citation/cora.npz")
     X = [(sparse.csr_array(cora["features"]), cora["edges"])]
     train = [np.where(np.isin(np.arange(2708), cora["train"]), cora["labels"], None)]
-    fits = [
-        GraphCRF(symmetric=True, regularization=c, max_steps=30).fit(X, train)
-        for c in (0.1, 1.0, 10.0)
-    ]
+    fits = [GraphCRF(symmetric=True, regularization=c).fit(X, train) for c in (0.1, 1.0, 10.0)]
     guesses = [np.array(fit.predict(X, known=train)[0]) == cora["labels"] for fit in fits]
     best = max(range(len(fits)), key=lambda i: guesses[i][cora["val"]].mean())
     ours = [
