@@ -15,26 +15,28 @@ from benchmarks.harness import Context
 from benchmarks.missing import not_installed, skipped_peers
 from benchmarks.quick import QUICK
 
-NAMES = [
+NAMES = """
+    hidden first_answers routes letters ocr snakes sweeps conll small_jobs small_sets layer
+    neural_tagger exact_training deep_ocr word50 blending multilabel horses entities crowds bags
+    scribbles msrc shares_step volume bayesian spins uai_exact uai_marginals estimates uai_map
+    stereo grabcut large_grid scaling""".split()  # noqa: SIM905
+NEED_NO_DATA = {
     "hidden",
-    *("first_answers", "routes", "letters", "ocr", "snakes", "sweeps", "conll", "small_jobs"),
-    "small_sets",
-    *(
-        "layer",
-        "neural_tagger",
-        "exact_training",
-        "deep_ocr",
-        "word50",
-        "blending",
-        "multilabel",
-        "horses",
-        "msrc",
-        "shares_step",
-        "volume",
-    ),
-    *("uai_exact", "uai_marginals", "uai_map", "stereo", "grabcut", "large_grid", "scaling"),
-]
-NEED_NO_DATA = {"hidden", "letters", "blending", "layer", "volume", "large_grid", "scaling"}
+    "letters",
+    "blending",
+    "layer",
+    "volume",
+    "spins",
+    "large_grid",
+    "scaling",
+}
+PEERS = {
+    "pgmax": "PGMax",
+    "pystruct": "PyStruct",
+    "skweak": "skweak",
+    "pyagrum": "pyAgrum",
+    "baseline": "another latentsp",
+}
 PREAMBLE = """# Figures
 
 `python -m benchmarks` wrote this page; [benchmarks.md](benchmarks.md) says how to run it. Times
@@ -90,13 +92,10 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--quick", action="store_true", help=f"run {', '.join(QUICK)} on small stand-in data"
     )
-    parser.add_argument("--pgmax", metavar="PYTHON", help="the Python of an environment with PGMax")
-    parser.add_argument(
-        "--pystruct", metavar="PYTHON", help="the Python of an environment with PyStruct"
-    )
-    parser.add_argument(
-        "--baseline", metavar="PYTHON", help="the Python of an environment with another latentsp"
-    )
+    for option, peer in PEERS.items():
+        parser.add_argument(
+            f"--{option}", metavar="PYTHON", help=f"the Python of an environment with {peer}"
+        )
     parser.add_argument("--dino", metavar="MODEL", help="facebook/dinov2-small, or its folder")
     parser.add_argument(
         "--update", type=Path, metavar="PAGE", help="rewrite these sections of docs/figures.md"
@@ -108,7 +107,7 @@ def parse() -> argparse.Namespace:
     if unknown := sorted(set(options.names) - set(known)):
         parser.error(f"unknown benchmark {unknown[0]}; choose from {', '.join(known)}")
     if options.quick:
-        for option in "update", "data", "pystruct", "dino", "baseline":
+        for option in "update", "data", "pystruct", "skweak", "pyagrum", "dino", "baseline":
             if getattr(options, option):
                 parser.error(f"--{option} is for the full suite, and cannot go with --quick")
     elif options.data is None:
@@ -126,12 +125,11 @@ def main() -> None:
     options = parse()
     warnings.simplefilter("ignore", lsp.StatusWarning)  # fixed budgets are deliberate here
     pictures = options.pictures or (None if options.quick else Path("docs/pictures"))
-    context = Context(
-        options.data, pictures, options.pgmax, options.pystruct, options.dino, options.baseline
-    )
+    peers = {name: getattr(options, name) for name in (*PEERS, "dino")}
+    context = Context(options.data, pictures, **peers)
     for name in options.names:
-        if peers := not_installed([name]):
-            print(f"Skipped {name}: {peers[0]} is not installed.", end="\n\n", flush=True)
+        if missing := not_installed([name]):
+            print(f"Skipped {name}: {missing[0]} is not installed.", end="\n\n", flush=True)
             continue
         text = section(name, context, options.quick)
         if options.update:

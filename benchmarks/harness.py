@@ -25,6 +25,8 @@ class Context:
     pystruct: str | None
     dino: str | None = None  # the name or folder of the DINOv2 model
     baseline: str | None = None  # the Python of an environment with another version of latentsp
+    skweak: str | None = None
+    pyagrum: str | None = None
 
     def load(self, name: str) -> dict[str, np.ndarray]:
         with np.load(self.data / name, allow_pickle=False) as archive:

@@ -9,7 +9,17 @@ from benchmarks.harness import Context
 INSTALLED = {
     "CRFsuite": (
         "pycrfsuite",
-        {"conll", "small_jobs", "neural_tagger", "ocr", "deep_ocr", "exact_training"},
+        {
+            "conll",
+            "small_jobs",
+            "neural_tagger",
+            "ocr",
+            "deep_ocr",
+            "exact_training",
+            "entities",
+            "crowds",
+            "bags",
+        },
     ),
     "PyMaxflow": ("maxflow", {"stereo", "grabcut"}),
     "toulbar2": ("pytoulbar2", {"uai_map"}),
@@ -18,6 +28,8 @@ INSTALLED = {
 GIVEN = {
     "PGMax": ("pgmax", {"first_answers", "sweeps", "uai_marginals"}),
     "PyStruct": ("pystruct", {"snakes"}),
+    "skweak": ("skweak", {"entities"}),
+    "pyAgrum": ("pyagrum", {"bayesian"}),
 }
 
 

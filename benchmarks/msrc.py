@@ -6,6 +6,7 @@ frozen patches of `facebook/dinov2-small`, pooled; they need the extra "dino", a
 model's name or folder. Edges have two Potts weights, constant and by colour contrast. A box is the
 bounds of a class's pixels: the class is forbidden outside it, and takes up room inside. Cells give
 test pixels / the mean over classes. Settings were chosen on a quarter of the training images.
+Training with edges takes 120 minibatches of 16.
 """
 
 import functools
@@ -22,12 +23,13 @@ from benchmarks.harness import NOT_RUN, Context, table
 
 CLASSES, FILL = 21, 0.4
 STRENGTHS = {"plain": 10.0, "DINOv2": 1000.0}
-EDGE_STEPS = {
-    "optimizer": optax.adam(optax.cosine_decay_schedule(0.03, 120)),
+MINIBATCHES = {
     "batch_size": 16,
-    "solver": lsp.Solver(75, 1e-2),
     "max_steps": 120,
+    "solver": lsp.Solver(75, 1e-2),
+    "sweeps_per_step": 5,
 }
+ADAM = optax.adam(optax.cosine_decay_schedule(0.03, MINIBATCHES["max_steps"]))
 
 
 class Image(NamedTuple):
@@ -172,17 +174,17 @@ class Task:
         return {"unary": np.zeros((self.rows[0].shape[1], CLASSES)), "bias": np.zeros(CLASSES)}
 
     def cells(self, strength: float) -> Iterator[list[str]]:
-        """Without edges and with them. Training with edges starts from the weights without."""
+        """Without edges and with them."""
         unseen = [self.dataset(self.test, has_edges) for has_edges in (False, True)]
         for name in SUPERVISION:
-            data = self.dataset(self.train, False, name)
-            loose = lsp.train(
-                model, self.zeros(), data, regularization=strength, tolerance=1e-3
+            train = functools.partial(lsp.train, model, regularization=strength)
+            loose = train(
+                self.zeros(), self.dataset(self.train, False, name), tolerance=1e-3
             ).params
-            data, start = self.dataset(self.train, True, name), loose | {"edges": np.zeros(2)}
-            joined = lsp.train(
-                model, start, data, regularization=strength, sweeps_per_step=5, **EDGE_STEPS
-            ).params
+            # From tags, `train` brings the edges in by itself. Otherwise a warm start saves time.
+            start, optimizer = (self.zeros(), None) if "tags" in name else (loose, ADAM)
+            data, start = self.dataset(self.train, True, name), start | {"edges": np.zeros(2)}
+            joined = train(start, data, optimizer=optimizer, **MINIBATCHES).params
             yield [self.scores(*pair) for pair in zip((loose, joined), unseen, strict=True)]
 
 

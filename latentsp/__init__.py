@@ -31,14 +31,16 @@ from latentsp.learning.predict import predict, predict_marginals
 from latentsp.learning.state import TrainState
 from latentsp.learning.train import train
 from latentsp.learning.trainer import StepInfo, Trainer
+from latentsp.model.likelihood import Likelihood
 from latentsp.model.messages import Messages
 from latentsp.model.shares import Shares
 from latentsp.plots import plot_beliefs, plot_objective
 from latentsp.queries.decode import Decoding, decode
 from latentsp.queries.entropy import entropy
+from latentsp.queries.estimate import Estimate, estimate
 from latentsp.queries.exact import Exact, exact
 from latentsp.queries.infer import Inference, infer
-from latentsp.queries.mini_buckets import Estimate, mini_buckets
+from latentsp.queries.mini_buckets import mini_buckets
 from latentsp.queries.sample import Labelling, k_best, sample
 
 _old_names.register()
@@ -54,6 +56,7 @@ __all__ = [
     "Graph",
     "Inference",
     "Labelling",
+    "Likelihood",
     "LossInfo",
     "Messages",
     "Potts",
@@ -72,6 +75,7 @@ __all__ = [
     "dataset",
     "decode",
     "entropy",
+    "estimate",
     "exact",
     "factor_graph",
     "grid",

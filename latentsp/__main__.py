@@ -1,3 +1,5 @@
+"""Run the `latentsp` command for `python -m latentsp`."""
+
 import sys
 
 from latentsp.cli.main import main

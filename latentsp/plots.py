@@ -1,11 +1,21 @@
-"""Plots of training and of beliefs. They need the extra "plot"."""
+"""Plots of training and of beliefs. They need matplotlib, which the extra "plot" installs."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:  # matplotlib and scikit-learn are optional
+    from matplotlib.axes import Axes
+    from sklearn.base import BaseEstimator
+
+    from latentsp.learning.fit import Fit
 
 
-def _axes(ax: Any) -> Any:
+def _axes(ax: Axes | None) -> Axes:
+    """The given axes, or else those of a new figure."""
     if ax is not None:
         return ax
     try:
@@ -15,7 +25,7 @@ def _axes(ax: Any) -> Any:
     return pyplot.subplots()[1]
 
 
-def plot_objective(fit: Any, *, ax: Any = None) -> Any:
+def plot_objective(fit: Fit | BaseEstimator, *, ax: Axes | None = None) -> Axes:
     """Draw the objective of a training run against the step.
 
     Args:
@@ -42,11 +52,13 @@ def plot_objective(fit: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def plot_beliefs(marginals: Any, shape: tuple[int, int] | None = None, *, ax: Any = None) -> Any:
+def plot_beliefs(
+    marginals: ArrayLike, shape: tuple[int, int] | None = None, *, ax: Axes | None = None
+) -> Axes:
     """Draw each pixel as its states' colours, mixed by belief.
 
     Args:
-        marginals: (height, width, K), or (height × width, K) with `shape`.
+        marginals: (height, width, K) for K states, or (height × width, K) with `shape`.
         shape: (height, width).
         ax: matplotlib axes to draw on; by default those of a new figure.
 
@@ -77,7 +89,7 @@ def plot_beliefs(marginals: Any, shape: tuple[int, int] | None = None, *, ax: An
         if states <= 10
         else colormaps["turbo"](np.linspace(0, 1, states))
     )
-    # A pixel with no belief at all is white.
+    # Mix each colour's difference from white, so that a pixel with no belief at all is white.
     ax.imshow(np.clip(1 - beliefs @ (1 - colours[:, :3]), 0, 1), interpolation="nearest")
     ax.set_axis_off()
     return ax

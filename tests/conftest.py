@@ -2,6 +2,7 @@ import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 import jax
 import pytest
@@ -21,6 +22,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 gc.set_threshold(200_000)  # tracing makes millions of objects, and JAX's caches keep them
 
+MAPPINGS = Path("/proc/self/maps")
+MOST_MAPPINGS = 45_000  # Linux allows a process 65,530, and one test can add thousands
+
 
 def pytest_configure(config):
     """The workers and their subprocesses share compiled programs, for the length of the run."""
@@ -29,6 +33,17 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+
+@pytest.fixture(autouse=True)
+def tidy_memory():
+    """Drop the compiled programs before they use up the memory mappings, which crashes XLA."""
+    yield
+    if MAPPINGS.exists() and MAPPINGS.read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()  # what survives a test is in JAX's caches, so later collections need not visit it
 
 
 @pytest.fixture

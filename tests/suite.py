@@ -11,14 +11,14 @@ from oracles import Model, approx, assert_trees_close, dot, slope
 from scipy import special
 
 import latentsp as lsp
-from latentsp.algorithms.contest import Method
+from latentsp.algorithms.search.base import Method
 from latentsp.algorithms.settings import check_settings
-from latentsp.learning.criteria import NO_MESSAGES, Example
+from latentsp.learning.criteria.base import NO_MESSAGES, Example
 from latentsp.model.messages import Messages
 from latentsp.model.potentials import check_potentials
-from latentsp.queries.dispatch import ask
+from latentsp.queries.dispatch import run_query
 from latentsp.queries.infer import inference
-from latentsp.queries.portfolio import Question, by_portfolio, methods_for
+from latentsp.queries.portfolio import DecodingProblem, by_portfolio, methods_for
 from latentsp.queries.relaxation import decoding
 
 TREES = {2: [(0, 1), (2, 1), (1, 3), (4, 3)], 3: [(0, 1, 2), (4, 2, 3)]}
@@ -61,7 +61,7 @@ def check_factor(make, score, arity, row_shape):
 
 def _run(query, algorithm, graph, potentials, evidence, temperature, solver, last):
     settings = replace(check_settings(graph, temperature, None, solver), algorithm=algorithm)
-    return ask(query, graph, check_potentials(graph, potentials), evidence, settings, last)
+    return run_query(query, graph, check_potentials(graph, potentials), evidence, settings, last)
 
 
 def infer_by(algorithm, graph, potentials, solver, evidence=None, temperature=1.0):
@@ -96,12 +96,14 @@ def labelling_by(method, graph, model):
     """A method on the host, after a poor start."""
 
     class Start(Method):
-        def run(self, contest):
-            contest.offer(contest.tables.unary.argmax(1), "start")
+        def run(self, search):
+            search.offer(search.tables.unary.argmax(1), "start")
 
     potentials = check_potentials(graph, model.potentials)
     graph = as_if_wide(graph)
-    question = Question(graph, potentials, None, check_settings(graph, 1.0, None, lsp.Solver()))
+    question = DecodingProblem(
+        graph, potentials, None, check_settings(graph, 1.0, None, lsp.Solver())
+    )
     with np.errstate(all="ignore"):
         methods = [Start(), *(m for m in methods_for(question) if type(m) is method)]
         return by_portfolio(question, None, 0, lambda _: methods)

@@ -52,7 +52,7 @@ def test_each_task_in_the_competitions_format(solve, tmp_path):
 def test_a_model_that_does_not_fit_is_bounded_or_unconverged(solve):
     exact = json.loads(solve(TRIANGLE, "--format", "json")[1])
     code, out, _ = solve(TRIANGLE, "--format", "json", "--max-memory", 1e-9)
-    assert json.loads(out)["method"] == "mini-buckets" and code == 0
+    assert json.loads(out)["log_partition"] == approx(exact["log_partition"]) and code == 0
     code, out, _ = solve(TRIANGLE, "--format", "json", "--method", "messages")
     bounded = json.loads(out)
     assert (code, exact["quality"], bounded["quality"]) == (0, "exact", "bounded")
@@ -149,9 +149,9 @@ from latentsp.cli.main import main
 from latentsp.queries import portfolio
 
 class Stuck(portfolio.Method):
-    def run(self, contest):
+    def run(self, search):
         if {has_labels}:
-            contest.offer(np.arange(12) % 8, "a guess")
+            search.offer(np.arange(12) % 8, "a guess")
         os.kill(os.getpid(), signal.SIGINT)
         jax.lax.while_loop(lambda x: x < 2, jax.numpy.sin, 1.0).block_until_ready()
 

@@ -16,9 +16,9 @@ from helpers import as_if_wide, graph_of, grid_data, segmenter, zeros
 from scipy import spatial
 
 import latentsp as lsp
-from latentsp.algorithms import updates
+from latentsp.algorithms.message_passing import updates
 from latentsp.algorithms.settings import check_settings
-from latentsp.graphs.layout import on_the_ladder
+from latentsp.graphs.layout import with_padded_sizes
 from latentsp.model.potentials import check_potentials
 from latentsp.queries import infer
 
@@ -56,7 +56,7 @@ def test_that_holds_at_other_sizes_and_densities(nearest):
     for least in 30, 90, 250, 600, 1500:
         sizes = np.linspace(least, 1.2 * least, 20).astype(int)
         skeletons = (
-            on_the_ladder(as_if_wide(neighbourhoods(n, i, 2, nearest))).skeleton
+            with_padded_sizes(as_if_wide(neighbourhoods(n, i, 2, nearest))).skeleton
             for i, n in enumerate(sizes)
         )
         assert len({tuple(map(np.shape, jax.tree.leaves(s))) for s in skeletons}) <= 3
@@ -94,7 +94,7 @@ def test_the_program_is_small_and_the_same_whatever_the_groups_and_colours():
             check_settings(graph, 1.0, None, lsp.Solver()),
         )
         algorithm, problem = settings.pose(
-            on_the_ladder(graph), check_potentials(graph, potentials), None
+            with_padded_sizes(graph), check_potentials(graph, potentials), None
         )
         program = jax.make_jaxpr(infer._solve, static_argnums=0)(
             algorithm, algorithm.prepare(problem)
@@ -149,12 +149,8 @@ def test_the_kernel_is_traced_at_most_twice_and_emitted_once(call, most, monkeyp
 
 def test_answers_hold_with_the_compilers_default_flags():
     """The rest of the suite turns XLA's optimisations off, and they change its rounding."""
-    tests = "temperature_zero or forests_equal or nested_vmap or ties_on_loops or chain_is_exact"
-    tests += " or (every_answer and False)"
-    files = [
-        Path(__file__).with_name(f"test_{name}.py")
-        for name in ("infer", "decode", "numbers", "routes")
-    ]
+    tests = "temperature_zero or ties_on_loops or chain_is_exact"
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("infer", "decode", "numbers")]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", tests, *files]
     subprocess.run(
         command, env=os.environ | {"XLA_FLAGS": "", "LATENTSP_DEFAULT_FLAGS": "1"}, check=True

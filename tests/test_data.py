@@ -264,8 +264,8 @@ def test_partial_fit_learns_new_words_and_keeps_the_old():
     assert tagger.score(*second) < 0.4 and "O" in tagger.classes_
     tagger.partial_fit(*second)
     assert tagger.score(*second) == 1 and tagger.score(*first) > 0.9
-    with pytest.raises(ValueError, match="'new' is not one of the fitted classes"):
-        tagger.partial_fit([[{"word": "unseen"}]], [["new"]])
+    with pytest.raises(ValueError, match="needs 1 labels"):
+        tagger.partial_fit([[{"word": "unseen"}]], [["O", "O"]])
     assert "word:unseen" not in tagger.vocabulary_
 
 
@@ -286,8 +286,8 @@ def test_f1_over_tokens_and_over_chunks_in_each_scheme():
     guess = ["B-A", "O", "O", "B-A", "I-A", "I-B"]
     expected = f1_score(truth[1:], guess[1:], average="macro", labels=["B-A", "I-A", "I-B"])
     assert token_f1(Echo, [guess], [[None, *truth[1:]]], ignore=["O"]) == approx(expected)
-    for tag in None, "NOUN":
-        with pytest.raises(ValueError, match="needs every tag"):
+    for tag, words in (None, "no chunk"), ("NOUN", "needs tags"):
+        with pytest.raises(ValueError, match=words):
             chunk_f1(Echo, [["O"]], [[tag]])
 
 

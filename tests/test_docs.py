@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 ROOT = Path(__file__).parent.parent
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if CODE.search(p.read_text())
+    p for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if CODE.search(p.read_text())
 ]
 
 
@@ -50,7 +50,17 @@ def test_a_claim_is_not_met_by_another_lines_output():
 def test_a_page_runs_and_prints_what_it_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     claims, printed = claims_and_output("\n".join(CODE.findall(page.read_text())), page.name)
-    assert printed == claims
+    assert claims and printed == claims
+
+
+def test_every_link_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            assert (path := page.parent / target if target else page).exists(), (page, target)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page, target, anchor)
 
 
 @pytest.mark.parametrize("name", ["flax_grid", "equinox_loop", "bio_tagger"])

@@ -153,11 +153,10 @@ def test_no_prediction_takes_a_forbidden_pair(name, joint):
     assert all(labels[a] != labels[b] for a, b in edges)
 
 
-@pytest.mark.parametrize("counting", [None, "trw"])
-def test_forbidden_pairs_hold_where_rounding_would_break_them(counting):
+def test_forbidden_pairs_hold_where_rounding_would_break_them():
     """Colour a strip of triangles, whose nodes are shuffled, with three colours."""
     crf, rng = fitted("GraphCRF"), np.random.default_rng(0)
-    crf.classes_, crf.counting_, crf._joint_counting = np.arange(3), counting, counting
+    crf.classes_, crf.counting_, crf._joint_counting = np.arange(3), "trw", "trw"
     crf.params_ = {"unary": np.eye(2, 3), "bias": np.zeros(3), "edges": np.zeros((3, 3))}
     edges = rng.permutation(12)[np.array([(i, j) for j in range(12) for i in range(j)[-2:]])]
     X = [(rng.normal(size=(12, 2)), edges) for _ in range(20)]

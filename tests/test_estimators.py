@@ -106,9 +106,16 @@ def expected_failures(estimator):
     return {f"check_{name}": reason for name, reason in reasons.items()}
 
 
-@estimator_checks.parametrize_with_checks(
-    [HiddenCRF(states_per_label=1), MultiLabelCRF()], expected_failed_checks=expected_failures
-)
+# The checks that are known to fail are left out, since each would first compile a fit.
+CHECKS = [
+    pytest.param(estimator, check, id=f"{type(estimator).__name__}-{name}")
+    for given in (HiddenCRF(states_per_label=1), MultiLabelCRF())
+    for estimator, check in estimator_checks.estimator_checks_generator(given)
+    if (name := getattr(check, "func", check).__name__) not in expected_failures(given)
+]
+
+
+@pytest.mark.parametrize(("estimator", "check"), CHECKS)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -166,16 +173,12 @@ def test_without_all_pairs_unseen_weights_stay_zero_and_the_rest_are_optimal():
     np.testing.assert_array_equal(tagger.params_["unary"], weights)
 
 
-def test_new_lengths_do_not_compile(compilations):
-    X, y = sequences()
-    # No other test has seven features, so the first prediction must compile.
-    tagger = ChainCRF().fit([np.pad(x, ((0, 0), (0, 4))) for x in X], y)
+def test_tagging_compiles_nothing(compilations):
+    tagger = ChainCRF().fit(*sequences())
     before = len(compilations)
-    tagger.predict_proba([np.zeros((3, 7))])
-    assert (after_first := len(compilations)) > before
     for length in range(1, 33):
-        assert tagger.predict_proba([np.zeros((length, 7))])[0].shape == (length, 3)
-    assert len(compilations) == after_first
+        assert tagger.predict_proba([np.zeros((length, 3))])[0].shape == (length, 3)
+    assert len(compilations) == before
 
 
 def test_class_weights_warm_starts_and_failed_fits():

@@ -10,7 +10,9 @@ from helpers import chain_data, grid_data, noisy_examples, segmenter, tagger, ze
 from oracles import approx
 
 import latentsp as lsp
-from latentsp.learning import descent, lbfgs, metric, preparation, starting
+from latentsp.learning import options as training_options
+from latentsp.learning import starting
+from latentsp.learning.optimizers import descent, lbfgs, preconditioner
 
 pytestmark = pytest.mark.filterwarnings("ignore:train. did not converge")
 ADAM = optax.adam(0.3)
@@ -40,8 +42,10 @@ def test_a_run_that_began_by_passing_messages_goes_on_passing_them(monkeypatch):
     data, options = grid_data(), {"optimizer": ADAM, "sweeps_per_step": 2}
     whole = lsp.train(segmenter, zeros(), data, counting="trw", max_steps=4, **options)
     half = lsp.train(segmenter, zeros(), data, counting="trw", max_steps=2, **options)
-    asked, check = [], preparation.check_program
-    monkeypatch.setattr(preparation, "check_program", lambda *x: asked.append(x[2]) or check(*x))
+    asked, check = [], training_options.check_program
+    monkeypatch.setattr(
+        training_options, "check_program", lambda *x: asked.append(x[2]) or check(*x)
+    )
     rest = lsp.train(
         segmenter, half.params, data, max_steps=2, state=half.state, validation=data, **options
     )
@@ -53,7 +57,7 @@ def test_a_state_that_was_saved_under_other_constants_resumes(monkeypatch, tmp_p
     data = chain_data()
     with monkeypatch.context() as patch:
         patch.setattr(lbfgs, "LONGEST_HISTORY", 7)
-        patch.setattr(metric, "MAX_ROWS", 5)
+        patch.setattr(preconditioner, "MAX_ROWS", 5)
         for module in descent, starting:
             patch.setattr(module, "WINDOW", 4)
         half = lsp.train(lambda *x: tagger(*x), zeros(), data, max_steps=4)

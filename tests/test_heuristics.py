@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import latentsp as lsp
-from latentsp.algorithms.anderson import Anderson
-from latentsp.learning.line_search import Backtracking
-from latentsp.learning.stopping import Stages
+from latentsp.algorithms.message_passing.anderson import Anderson
+from latentsp.learning.optimizers.line_search import LineSearch
+from latentsp.learning.optimizers.stopping import Stages
 
 
 def test_anderson_solves_slow_linear_iterations_and_keeps_lanes_apart():
@@ -57,7 +57,7 @@ def test_strongly_coupled_models_converge(weight, most):
 
 
 def test_backtracking_finds_a_parabolas_slope_in_few_trials():
-    search = Backtracking()
+    search = LineSearch()
     for best in 0.9, 0.3, 0.02, 1e-4:  # the rate at the minimum
         rate, trials = 1.0, 1
         while not search.accepts(gain := rate - rate**2 / (2 * best), rate):

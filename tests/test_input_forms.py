@@ -149,3 +149,8 @@ def test_a_linear_model_without_inputs_on_padded_graphs():
     data = lsp.dataset(lsp.pad_graphs([PAIR, lsp.chain(3, 2)]))
     found = lsp.predict(lsp.linear, {"edges": np.diag([0.0, 1])}, data)
     assert [labels.tolist() for labels in found] == [[1, 1, -1], [1, 1, 1]]
+
+
+def test_integer_jax_arrays_are_scores_in_float64_too(float64):
+    result = lsp.infer(lsp.chain(2, 2), {"unary": jax.numpy.array([[0, 1], [2, 0]])})
+    assert result.log_partition == approx(np.log((1 + np.e) * (1 + np.e**2)), rel=1e-12)

@@ -12,10 +12,10 @@ from helpers import graph_of
 from oracles import Model, approx, assert_trees_close
 
 import latentsp as lsp
-from latentsp.algorithms import by_buckets, cuts
-from latentsp.algorithms.annealing import Annealing
-from latentsp.algorithms.search import Backtracking
-from latentsp.algorithms.wavefront import Wavefront
+from latentsp.algorithms.message_passing.wavefront import Wavefront
+from latentsp.algorithms.search import by_buckets, cuts
+from latentsp.algorithms.search.annealing import SimulatedAnnealing
+from latentsp.algorithms.search.backtracking import Backtracking
 
 CASES = list(itertools.product([1e-6, 1.0, 1e6], [None, -1e4, -1e30, -np.inf]))
 
@@ -60,8 +60,8 @@ def test_expansion_moves_solve_metric_models():
     [
         (by_buckets.Eliminating, 12),
         (by_buckets.MiniBuckets, 8),
-        (by_buckets.Resolving, 12),
-        (Annealing, 9),
+        (by_buckets.NeighbourhoodSearch, 12),
+        (SimulatedAnnealing, 9),
     ],
 )
 def test_a_method_on_frustrated_models(method, solves, monkeypatch):

@@ -15,7 +15,8 @@ from scipy import special
 from test_penalties import marginals_of
 
 import latentsp as lsp
-from latentsp.algorithms import chain, fixed_point
+from latentsp.algorithms.exact import chain
+from latentsp.algorithms.message_passing import fixed_point
 from latentsp.algorithms.settings import check_settings
 from latentsp.model.potentials import check_potentials
 from latentsp.queries.relaxation import decoding

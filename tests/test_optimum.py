@@ -112,7 +112,11 @@ def test_l1_with_l2_gives_a_generic_solvers_optimum_and_its_zeros():
     weights = np.vstack([estimator.params_[k] for k in ("unary", "bias", "edges")])
     assert estimator.objective_[-1] == approx(best.fun, rel=1e-4)
     assert (weights == 0).sum() > 10
-    np.testing.assert_array_equal(weights == 0, best.x.reshape(2, -1, 3).sum(0) == 0)
+    # Adding a number to a whole row changes only the penalty. For the two huge features that is a
+    # millionth of the objective, so SciPy's zeros in their rows vary with the number of threads.
+    rows = sizes[:, 0] < 1000
+    assert (~rows).sum() == 2
+    np.testing.assert_array_equal(weights[rows] == 0, best.x.reshape(2, -1, 3).sum(0)[rows] == 0)
 
 
 @pytest.mark.parametrize(("cost", "strength"), [(1, 1.0), (1e-3, 1000.0), (300, 0.01)])

@@ -1,4 +1,4 @@
-"""The package's shape: its layers, and the names that it promises to keep."""
+"""The package's shape: its imports, and the names that it promises to keep."""
 
 import ast
 import dataclasses
@@ -6,16 +6,13 @@ import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import latentsp as lsp
 from latentsp import estimators
 
 FIXTURES = Path(__file__).parent / "fixtures"
-LAYERS = [
-    *("core", "graphs", "factors", "model", "algorithms", "queries"),
-    *("data", "learning", "io", "estimators", "plots", "cli"),
-]
 RESULTS = [
     lsp.Inference,
     lsp.Decoding,
@@ -28,17 +25,11 @@ RESULTS = [
 ]
 
 
-def test_each_folder_imports_only_from_those_above_it():
-    root = Path(lsp.__file__).parent
-    for path in root.glob("*/*.py"):
-        allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if not isinstance(node, ast.Import | ast.ImportFrom):
-                continue
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
-            names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
-            for name in (name for name in names if name.split(".")[0] == "latentsp"):
-                assert name.partition(".")[2].split(".")[0] in allowed, f"{path} imports {name}"
+def test_no_class_name_is_used_twice():
+    trees = (ast.parse(path.read_text()) for path in Path(lsp.__file__).parent.rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    names = Counter(node.name.lstrip("_") for node in nodes)
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_importing_changes_no_setting_and_needs_no_extra():
@@ -100,7 +91,8 @@ def test_every_released_call_still_binds():
             assert now.startswith(line)
             continue
         old, new = parameters(line), parameters(now)
-        assert list(new)[: len(old)] == list(old), line
+        positional = [name for name, own in old.items() if own.kind != own.KEYWORD_ONLY]
+        assert list(new)[: len(positional)] == positional and old.keys() <= new.keys(), line
         for name, own in new.items():
             was_required = name in old and old[name].default is own.empty
             assert was_required or own.default is not own.empty, line

@@ -12,7 +12,7 @@ from oracles import Model, approx, assert_trees_close
 from scipy import optimize, special
 
 import latentsp as lsp
-from latentsp.core import batching
+from latentsp.core import slicing
 from latentsp.data import regrouping
 from latentsp.graphs import width
 
@@ -102,17 +102,17 @@ def test_the_budget_counts_the_entries_of_the_cliques():
 def test_a_graph_that_is_far_too_wide_is_refused_without_a_search_of_all_of_it(monkeypatch):
     dense = lsp.factor_graph([2] * 500, {"edges": np.argwhere(np.triu(np.ones((500, 500)), 1))})
     broad = lsp.factor_graph([2] * 3000, {"all": [range(3000)], "edges": [(0, 1)]})
-    image, searched, greedy = lsp.grid((300, 300), 3), [], width.Search.greedy
+    image, searched, greedy = lsp.grid((300, 300), 3), [], width.OrderSearch.greedy
 
     def spy(search, graph, *arguments):
         searched.append(len(graph))
         return greedy(search, graph, *arguments)
 
-    monkeypatch.setattr(width.Search, "greedy", spy)
+    monkeypatch.setattr(width.OrderSearch, "greedy", spy)
     for graph in dense, broad, image:
         with pytest.raises(ValueError, match=r"width \d+ or more"):
             lsp.junction_tree(graph)
-    assert set(searched) == {width.FIRST_PART}
+    assert set(searched) == {width.FIRST_SUBGRAPH}
 
 
 def test_an_examples_route_does_not_depend_on_the_rest_of_its_data_set():
@@ -143,7 +143,7 @@ def test_a_graph_padded_like_others_shares_their_program_if_its_junction_tree_fi
 def test_a_large_batch_is_solved_in_parts(monkeypatch):
     model = all_pairs(6)
     graph, unaries = graph_of(model), np.random.default_rng(0).normal(size=(7, 2, 6, 2))
-    monkeypatch.setattr(batching, "MAX_ENTRIES", 5 * graph.skeleton.cliques.num_entries)
+    monkeypatch.setattr(slicing, "MAX_BATCH_ENTRIES", 5 * graph.skeleton.cliques.num_entries)
 
     def solve(unary):
         potentials = model.potentials | {"unary": unary}

@@ -11,7 +11,7 @@ from helpers import chain_data, grid_data, noisy_examples, run_script, segmenter
 from oracles import assert_trees_close
 
 import latentsp as lsp
-from latentsp.data import slabs
+from latentsp.data import microbatches
 from latentsp.learning import loop
 from latentsp.learning.preparation import prepare
 
@@ -76,7 +76,7 @@ def launch(folder, steps, die_at=None):
 jax.distributed.initialize({address!r}, 2, {rank}, cluster_detection_method="deactivate",
                            coordinator_bind_address={address!r})
 import optax
-from latentsp.learning.sources import NONE_KEPT, Request
+from latentsp.learning.evaluation.sources import NONE_KEPT, Request
 from latentsp.learning.preparation import prepare
 sizes = (4, 6, 4, 6, 6, 4, 6)
 mine = slice(2) if {rank} else slice(2, None)
@@ -110,7 +110,7 @@ pieces = lsp.chunked(lsp.factor_graph([3] * 4), inputs[:1], labels[:1], max_byte
 run = prepare(lsp.Trainer(noise, mesh=mesh), 0.0, pieces, None, None, 0)
 own, both = (
     source.evaluate(Request(np.float32(0), np.float32(1)), NONE_KEPT, np.int32(0))[0].value
-    for source in (run.source.own, run.source)
+    for source in (run.source.local, run.source)
 )
 assert abs(both - 2 * own) > 1e-3
 lsp.save(path.with_suffix(".default"), lsp.train(tagger, zeros(), data, mesh=mesh))
@@ -144,13 +144,13 @@ def test_two_processes_survive_a_kill_and_give_one_devices_result(tmp_path):
     assert_trees_close(first.params, default.params, 0.3)
 
 
-def test_slabs_add_up_to_the_whole_batch(monkeypatch):
+def test_microbatches_add_up_to_the_whole_batch(monkeypatch):
     data = lsp.dataset(lsp.chain(5, 3), *noisy_examples([5] * 11), np.arange(11.0))
     whole = lsp.train(tagger, zeros(), data, optimizer=SGD, max_steps=2)
-    monkeypatch.setattr(slabs, "SCORES", 50)
-    assert slabs.count(data.buckets[0], zeros()) == 3
-    in_slabs = lsp.train(lambda *x: tagger(*x), zeros(), data, optimizer=SGD, max_steps=2)
-    np.testing.assert_allclose(in_slabs.objective, whole.objective, rtol=1e-5)
+    monkeypatch.setattr(microbatches, "SCORES_PER_MICROBATCH", 50)
+    assert microbatches.count(data.buckets[0], zeros()) == 3
+    in_microbatches = lsp.train(lambda *x: tagger(*x), zeros(), data, optimizer=SGD, max_steps=2)
+    np.testing.assert_allclose(in_microbatches.objective, whole.objective, rtol=1e-5)
 
 
 def test_chunks_from_a_memory_map_give_the_full_batch_result(tmp_path):

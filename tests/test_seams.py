@@ -8,12 +8,13 @@ from helpers import TIGHT
 from newcomers import MeanField, Parity
 
 import latentsp as lsp
-from latentsp.algorithms.block_descent import BlockDescent, FixedSweeps
-from latentsp.algorithms.chain import Chain
-from latentsp.algorithms.forest import Forest
-from latentsp.algorithms.junction import JunctionTree
+from latentsp.algorithms.exact.chain import Chain
+from latentsp.algorithms.exact.forest import Forest
+from latentsp.algorithms.exact.junction import JunctionTree
+from latentsp.algorithms.message_passing.block_descent import BlockDescent, FixedSweeps
 from latentsp.algorithms.settings import check_settings
-from latentsp.learning.criteria import Marginal, check_program
+from latentsp.learning.criteria.marginal import Marginal
+from latentsp.learning.criteria.program1 import check_program
 
 FACTORS = {
     "potts": (lsp.Potts, lambda w, s: w * (s[0] == s[1]), 2, ()),

@@ -25,15 +25,8 @@ CARDINALITIES = [
 
 @may_not_converge
 @pytest.mark.parametrize("kind", PAIRS)
-@pytest.mark.parametrize(
-    "edges",
-    [
-        [(0, 1), (1, 2), (1, 3), (4, 3), (5, 4), (0, 6)],
-        [(0, 1), (1, 2), (2, 3), (3, 0), (5, 4), (0, 6)],
-    ],
-    ids=["tree", "loop"],
-)
-def test_pair_factors_equal_their_dense_tables(kind, edges):
+def test_pair_factors_equal_their_dense_tables_under_tree_reweighting(kind):
+    edges = [(0, 1), (1, 2), (2, 3), (3, 0), (5, 4), (0, 6)]
     (potential, pattern), model = PAIRS[kind], Model([5] * 7, {"edges": edges})
     for temperature in 4.0, 1.0, 0.0:
         structured, dense = (

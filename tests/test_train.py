@@ -331,6 +331,18 @@ def test_bad_training_arguments_are_named():
         )
 
 
+def test_an_option_may_be_the_only_thing_that_is_traced():
+    def last_objective(strength):
+        fit = lsp.train(
+            tagger, zeros(), data, regularization=strength, optimizer=optax.sgd(0.05), max_steps=2
+        )
+        return fit.objective[-1]
+
+    data = chain_data(sizes=(4, 4))
+    weak, strong = jax.vmap(last_objective)(np.float32([0, 5]))
+    assert weak < strong
+
+
 def test_prediction_can_sum_hidden_variables_out():
     params, (inputs, _) = lsp.perturb(jax.random.key(1), zeros(), scale=1.0), noisy_examples(SIZES)
     hidden = [np.arange(size) >= 2 for size in SIZES]

@@ -16,8 +16,8 @@ from stored_runs import FIXTURES, RUNS, small_model
 from test_estimators import problem
 
 import latentsp as lsp
-from latentsp.io import runs
-from latentsp.learning import lbfgs, metric
+from latentsp.io.version1 import runs
+from latentsp.learning.optimizers import lbfgs, preconditioner
 
 pytestmark = pytest.mark.filterwarnings("ignore:train. did not converge")
 
@@ -48,7 +48,7 @@ def test_a_history_longer_than_todays_keeps_its_newest_pairs(monkeypatch):
     half = lsp.load(FIXTURES / "version1_runs.lsp")["lbfgs"]["half"]
     monkeypatch.setattr(lbfgs, "LONGEST_HISTORY", 2)
     monkeypatch.setattr(lbfgs, "SHORTEST_HISTORY", 2)
-    units = metric.plain_metric(half.params)
+    units = preconditioner.identity_preconditioner(half.params)
     memory, _ = runs._from_first_lbfgs.__wrapped__(
         half.state.optimizer, half.params, units, np.float32(1)
     )

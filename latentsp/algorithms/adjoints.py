@@ -1,14 +1,15 @@
 """Ways to differentiate a solution.
 
-The value is stationary in the solution, so its first derivative needs only the beliefs: that is
-`Envelope`. Derivatives of the beliefs, and so second derivatives of the value, need the solution's
-own, which `Unrolled` and `Implicit` supply. They are traced only if they are asked for.
+The value is stationary in the messages and the beliefs, so its first derivative needs only the
+beliefs, and not how they change. That is the envelope theorem, and the class `Envelope`.
+Derivatives of the beliefs, and so second derivatives of the value, do need the solution's
+derivative. `Unrolled` and `Implicit` supply that, and are traced only if it is asked for.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,90 +18,102 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 
-from latentsp.algorithms.base import Algorithm, Problem, Solution
+from latentsp.algorithms.base import Adjoint, Algorithm, AlgorithmState, Problem, Solution
 from latentsp.algorithms.solver import Solver
 from latentsp.core.axes import Scalar
 from latentsp.core.numerics import epsilon
 
-KRYLOV_SIZE = 30
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+KRYLOV_SIZE = 30  # GMRES steps between restarts; each step holds one more copy of the messages
+LOOSEST_TOLERANCE = 1e-4  # GMRES's relative tolerance is the solver's, but no larger than this
+MAX_RESIDUAL = 1e-2  # if GMRES ends with a larger relative residual, it has failed
 
 
-class Adjoint:
-    """Plain automatic differentiation, for an algorithm that costs no more than that."""
-
-    def solve(self, algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
-        """Solutions whose values are differentiable. The problems share their factors."""
-        return [algorithm.solve(problem) for problem in problems]
-
-    def follow(self, algorithm: Algorithm, problem: Problem, solution: Solution) -> Solution:
-        """The same solution, with a state that is differentiable in place of its value."""
-        return solution
-
-
-def along(function: Callable, primal: Any, tangent: Any) -> tuple[Any, Any]:
-    """`jax.jvp` in only those leaves whose tangent is not known to be zero."""
+def jvp_skipping_zeros(function: Callable[[In], Out], primal: In, tangent: In) -> tuple[Out, Out]:
+    """`jax.jvp` in only those leaves of a pytree whose tangent is not a symbolic zero."""
     leaves, structure = jax.tree.flatten(primal)
-    directions = enumerate(jax.tree.leaves(tangent))
-    moving = {i: d for i, d in directions if not isinstance(d, SymbolicZero)}
+    tangents = enumerate(jax.tree.leaves(tangent))
+    nonzero = {i: leaf for i, leaf in tangents if not isinstance(leaf, SymbolicZero)}
 
-    def of_moving(moved: dict[int, Array]) -> Any:
-        return function(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
+    def of_varying_leaves(varying: dict[int, Array]) -> Out:
+        all_leaves = dict(enumerate(leaves)) | varying
+        return function(jax.tree.unflatten(structure, all_leaves.values()))
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    return jax.jvp(of_varying_leaves, ({i: leaves[i] for i in nonzero},), (nonzero,))
 
 
-def _in_one_loop(algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
-    """Solve problems in turn, with one copy of the algorithm in the compiled program."""
+def _solve_in_one_loop(algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
+    """Solve problems in turn, with one copy of the algorithm in the compiled program.
+
+    The problems share their graph and their factors' scores, so those are not stacked.
+    """
     if len(problems) == 1:
         return [algorithm.solve(problems[0])]
-    model = problems[0].model
+    shared = problems[0].model
 
-    def own_parts(problem: Problem) -> Problem:
-        scores = replace(problem.model.scores, entries=())
-        lost = problem.model.lost and problem.model.lost[:1]
-        own = replace(problem.model, skeleton=None, scores=scores, lost=lost)  # type: ignore[arg-type]
-        return problem._replace(model=own)
+    def without_shared_parts(problem: Problem) -> Problem:
+        model = problem.model
+        scores = replace(model.scores, entries=())
+        # `lost` is None, or what rounding took from the nodes' scores and then from the factors'.
+        lost = model.lost and model.lost[:1]
+        model = replace(model, skeleton=None, scores=scores, lost=lost)  # type: ignore[arg-type]
+        return problem._replace(model=model)
 
-    def solve(own: Problem) -> Solution:
-        scores = replace(own.model.scores, entries=model.scores.entries)
-        lost = own.model.lost and model.lost and own.model.lost + model.lost[1:]
-        whole = replace(own.model, skeleton=model.skeleton, scores=scores, lost=lost)
-        return algorithm.solve(own._replace(model=whole))
+    def solve_with_shared_parts(problem: Problem) -> Solution:
+        model = problem.model
+        scores = replace(model.scores, entries=shared.scores.entries)
+        lost = model.lost and shared.lost and model.lost + shared.lost[1:]
+        model = replace(model, skeleton=shared.skeleton, scores=scores, lost=lost)
+        return algorithm.solve(problem._replace(model=model))
 
-    solutions = lax.map(solve, jax.tree.map(lambda *x: jnp.stack(x), *map(own_parts, problems)))
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *map(without_shared_parts, problems))
+    solutions = lax.map(solve_with_shared_parts, stacked)
     return [jax.tree.map(lambda x, i=i: x[i], solutions) for i in range(len(problems))]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _value(algorithm: Algorithm, problem: Problem, solution: Solution) -> Scalar:
+    """The solution's value, whose derivative in the problem is that of the Lagrangian."""
     return solution.value
 
 
 @functools.partial(_value.defjvp, symbolic_zeros=True)
 def _value_jvp(algorithm: Algorithm, primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     problem, solution = primals
+    # This matters only for a second derivative, which must see the solution move with the problem.
     solution = algorithm.adjoint.follow(algorithm, problem, solution)
-    _, slope = along(lambda p: algorithm.lagrangian(p.model, solution), problem, tangents[0])
-    return _value(algorithm, *primals), slope
+    _, value_tangent = jvp_skipping_zeros(
+        lambda problem: algorithm.lagrangian(problem.model, solution), problem, tangents[0]
+    )
+    return _value(algorithm, *primals), value_tangent
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _followed(algorithm: Algorithm, problem: Problem, solution: Solution) -> Solution:
+    """The solution, whose derivative in the problem is given by the adjoint's `with_tangent`."""
     return solution
 
 
 @functools.partial(_followed.defjvp, symbolic_zeros=True)
-def _followed_jvp(algorithm: Algorithm, primals: tuple, tangents: tuple) -> tuple[Solution, Any]:
-    assert isinstance(adjoint := algorithm.adjoint, Envelope)
-    return adjoint.with_tangent(algorithm, primals[0], primals[1], tangents[0])
+def _followed_jvp(
+    algorithm: Algorithm, primals: tuple, tangents: tuple
+) -> tuple[Solution, Solution]:
+    adjoint, (problem, solution) = algorithm.adjoint, primals
+    assert isinstance(adjoint, Envelope)
+    return adjoint.with_tangent(algorithm, problem, solution, tangents[0])
 
 
 class Envelope(Adjoint):
     """Solve outside automatic differentiation, and give the value the beliefs as its gradient."""
 
     def solve(self, algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
-        pairs = zip(problems, _in_one_loop(algorithm, lax.stop_gradient(problems)), strict=True)
-        return [own._replace(value=_value(algorithm, problem, own)) for problem, own in pairs]
+        solutions = _solve_in_one_loop(algorithm, lax.stop_gradient(problems))
+        return [
+            solution._replace(value=_value(algorithm, problem, solution))
+            for problem, solution in zip(problems, solutions, strict=True)
+        ]
 
     def follow(self, algorithm: Algorithm, problem: Problem, solution: Solution) -> Solution:
         return _followed(algorithm, problem, lax.stop_gradient(solution))
@@ -108,38 +121,44 @@ class Envelope(Adjoint):
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
-        """The solution, and how it changes as the problem does."""
+        """The solution, and its tangent when the problem's tangent is `direction`."""
         raise NotImplementedError
 
 
 class Unrolled(Envelope):
-    """Differentiate through the algorithm's own steps."""
+    """Find the solution's tangent by solving again, under automatic differentiation."""
 
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
-        def followed(problem: Problem) -> Solution:
+        def solved_again(problem: Problem) -> Solution:
+            # Huge penalties are shrunk just as they were for the solution.
             shrunk = problem._replace(model=solution.shrunk(problem.model))
-            own = self.differentiable(algorithm, shrunk)
-            return solution._replace(messages=own.messages, state=own.state)
+            again = self.differentiable(algorithm, shrunk)
+            return solution._replace(messages=again.messages, state=again.state)
 
-        return along(followed, problem, direction)
+        return jvp_skipping_zeros(solved_again, problem, direction)
 
     def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
+        """Solve in a way that JAX can differentiate. Override this if `solve` is not such a way."""
         return algorithm.solve(problem)
 
 
-def _solve_linear(solver: Solver, apply: Callable, b: Array) -> Array:
-    """NaN throughout if it fails: raising would need a callback, which cannot be exported."""
-    size = jnp.linalg.norm(b)
-    unit = b / jnp.where(size > 0, size, 1)
-    accuracy = jnp.clip(solver.tolerance, 100 * epsilon(b), 1e-4).astype(b.dtype)
+def _solve_linear(solver: Solver, matvec: Callable[[Array], Array], b: Array) -> Array:
+    """Solve matvec(x) = b by GMRES, with a budget that grows with the solver's sweeps.
+
+    A failure gives NaN throughout, since raising would need a callback, which cannot be exported.
+    """
+    norm = jnp.linalg.norm(b)
+    unit = b / jnp.where(norm > 0, norm, 1)
+    tolerance = jnp.clip(solver.tolerance, 100 * epsilon(b), LOOSEST_TOLERANCE).astype(b.dtype)
     restarts = 3 + solver.max_sweeps // KRYLOV_SIZE
     options: dict = {"restart": KRYLOV_SIZE, "maxiter": restarts, "solve_method": "incremental"}
+    # JAX's GMRES relies on implicit promotions, which the caller may have turned off.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        x, _ = gmres(apply, unit, tol=accuracy, **options)
-    failed = ~(jnp.linalg.norm(apply(x) - unit) <= 1e-2) & jnp.isfinite(size)
-    return jnp.where(failed, jnp.nan, jnp.where(size != 0, x * size, 0))
+        x, _ = gmres(matvec, unit, tol=tolerance, **options)
+    failed = ~(jnp.linalg.norm(matvec(x) - unit) <= MAX_RESIDUAL) & jnp.isfinite(norm)
+    return jnp.where(failed, jnp.nan, jnp.where(norm != 0, x * norm, 0))
 
 
 class Implicit(Envelope):
@@ -148,22 +167,31 @@ class Implicit(Envelope):
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
-        solution = _followed(algorithm, problem, solution)
-        flat, unravel = ravel_pytree(solution.messages)
+        solution = _followed(algorithm, problem, solution)  # for derivatives of this derivative
+        lam, unravel = ravel_pytree(solution.messages)
 
-        def step(problem: Problem, flat: Array) -> Array:
-            moved = solution._replace(messages=unravel(flat))
-            return ravel_pytree(algorithm.step(problem.model, moved))[0]
+        def fixed_point_map(problem: Problem, lam: Array) -> Array:
+            """G, on the messages as one vector."""
+            with_lam = solution._replace(messages=unravel(lam))
+            return ravel_pytree(algorithm.fixed_point_map(problem.model, with_lam))[0]
 
-        def read(inputs: tuple[Problem, tuple]) -> Any:
-            return algorithm.read(inputs[0].model, solution._replace(messages=inputs[1]))
+        def state_of(inputs: tuple[Problem, tuple]) -> AlgorithmState:
+            problem, messages = inputs
+            with_messages = solution._replace(messages=messages)
+            return algorithm.state_from_messages(problem.model, with_messages)
 
-        change = jnp.zeros_like(flat)
-        if flat.size:
-            _, push = jax.linearize(functools.partial(step, problem), flat)
-            _, forcing = along(lambda problem: step(problem, flat), problem, direction)
-            solve = functools.partial(_solve_linear, problem.solver)
-            change = lax.custom_linear_solve(lambda x: x - push(x), forcing, solve, solve)
-        _, state = along(read, (problem, solution.messages), (direction, unravel(change)))
+        d_lam = jnp.zeros_like(lam)
+        if lam.size:
+            _, jacobian_times = jax.linearize(functools.partial(fixed_point_map, problem), lam)
+            _, right_side = jvp_skipping_zeros(
+                lambda problem: fixed_point_map(problem, lam), problem, direction
+            )
+            solve = functools.partial(_solve_linear, problem.solver)  # it serves the transpose too
+            d_lam = lax.custom_linear_solve(
+                lambda x: x - jacobian_times(x), right_side, solve, solve
+            )
+        _, d_state = jvp_skipping_zeros(
+            state_of, (problem, solution.messages), (direction, unravel(d_lam))
+        )
         zeros = zero_from_primal(solution, symbolic_zeros=True)
-        return solution, zeros._replace(messages=unravel(change), state=state)
+        return solution, zeros._replace(messages=unravel(d_lam), state=d_state)

@@ -1,105 +1,134 @@
-"""Upper bounds that hold for any messages, rounding included.
+"""Upper bounds on ε ln Σ exp(θ / ε) and on the best score, which hold for any messages λ.
 
-The tree-reweighted entropy is a sum of root entropies and of conditional entropies H(factor | its
-parent), and no smaller than the true entropy. By Gibbs' inequality each conditional entropy is at
-most its cross-entropy with the factor's current belief. That term is linear, so it moves to the
-parent variable, and every region can then be maximised alone. At a fixed point nothing is lost.
-With no parents (all shares 0) the same formula is the dual for uniform counting numbers.
+The tree-reweighted entropy is a mean over spanning forests, of the roots' entropies and of
+conditional entropies H(factor | its parent variable). It is no smaller than the true entropy. By
+Gibbs' inequality each conditional entropy is at most its cross-entropy with the factor's current
+belief. That term is linear, so it moves to the parent variable, and every *region* (a node or a
+factor) can then be maximised alone. At a fixed point nothing is lost. If no factor has a parent,
+the same formula is the dual for uniform counting numbers.
 
-Each term is raised by its own rounding before it is added, so a huge score costs precision only
-where a labelling takes it. Models here are centred.
+The bounds allow for floating-point rounding. Each term is raised by the rounding of that term alone
+before it is added, so a huge score costs precision only where a labelling takes it.
+
+Models here are centred: each region's best score is 0, and the rest is in a constant. A *penalty*
+is a huge finite negative score, and a `Shrinkage` replaces those by moderate ones. A *family* is
+factors that are stored as one array, and a *slot* is one position of one factor. A family's
+`children` are a (factors, positions) array of its nodes. A graph's *skeleton* is its index arrays.
 """
 
 import functools
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from latentsp.core.arrays import add_at, rows_at, take
-from latentsp.core.axes import Entries, Incoming, PerFactor, PerNode, Scalar
+from latentsp.core.axes import Entries, Incoming, PerFactor, PerNode, PerSlot, PerState, Scalar
 from latentsp.core.numerics import accurate_sum, epsilon, largest, summed
-from latentsp.core.pieces import in_pieces
 from latentsp.core.semirings import LogDomain, MaxPlus, finite
+from latentsp.core.slicing import map_in_slices
 from latentsp.factors.base import Factor
 from latentsp.graphs.skeleton import Family
 from latentsp.model.evidence import as_mask
-from latentsp.model.model import LEAST_PENALTY, Model
+from latentsp.model.model import LEAST_PENALTY, Factors, Model
 from latentsp.model.shrinking import NEGLIGIBLE, Shrinkage, is_resolved
 
-ROUNDINGS = 4  # that a term goes through, apart from sums over many others
-TIGHT = 8  # times its own rounding, by which a region may miss its best in a proof of optimality
+ROUNDINGS = 4  # the rounding errors allowed for in each term, apart from those of long sums
+# In a proof of optimality, a region may miss its best score by this many times its rounding error.
+# A larger number proves more labellings, and each less precisely.
+PROOF_TOLERANCE = 8
 
 
 def raised(x: Array, roundings: Array | float = ROUNDINGS) -> Array:
+    """x plus the most that this many roundings could have taken from it. -inf stays -inf."""
     return x + roundings * epsilon(x) * abs(finite(x))
 
 
 def entropy_rounding(model: Model) -> Scalar:
-    """What exp, log and a sum over the states can lose, in two soft maxima for each region."""
-    each = 2 * (ROUNDINGS + math.sqrt(model.nodes.shape[1])) * epsilon(model.nodes)
-    return each * model.temperature * model.skeleton.num_regions.astype(model.nodes.dtype)
+    """What exp, log and a sum over the states can lose, in two logsumexps for each region."""
+    per_region = 2 * (ROUNDINGS + math.sqrt(model.nodes.shape[1])) * epsilon(model.nodes)
+    return per_region * model.temperature * model.skeleton.num_regions.astype(model.nodes.dtype)
 
 
 def _plus_constant(model: Model, total: Scalar) -> Scalar:
+    """Add the model's constant, and allow for the rounding of the offsets that went into it."""
     total += model.scores.constant
     return raised(total, 1) + 2 * epsilon(total) * jnp.nan_to_num(model.offset_size)
 
 
-def raised_total(model: Model, shrinkage: Shrinkage, terms: list[Array], slack: Any = 0) -> Scalar:
-    """The model's constant plus these terms of its shrunk scores, which `slack` may be short of."""
-    total = raised(raised(accurate_sum(jnp.concatenate(list(map(raised, terms)))), 1) + slack, 1)
+def rounded_up_total(
+    model: Model, shrinkage: Shrinkage, terms: list[Array], slack: Scalar | float = 0
+) -> Scalar:
+    """An upper bound on the model's constant plus the sum of the terms, with penalties unshrunk.
+
+    The terms are vectors of shrunk scores. `slack` is the most that their sum may already have lost
+    to rounding, beyond the usual `ROUNDINGS` of each.
+    """
+    total = accurate_sum(jnp.concatenate(list(map(raised, terms))))
+    total = raised(raised(total, 1) + slack, 1)
     restored = shrinkage.restored(total)
     return _plus_constant(model, jnp.where(restored == total, total, raised(restored)))
 
 
-def with_a_penalty(model: Model, gap: Scalar) -> Scalar:
-    """A bound that makes negligible all labellings which lose at least `gap` in some region."""
-    entropy = model.skeleton.num_nodes * math.log(model.nodes.shape[1]) + NEGLIGIBLE
-    return _plus_constant(model, raised(model.temperature * entropy - gap))
+def bound_on_pruned(model: Model, gap: Scalar) -> Scalar:
+    """A value beside which all the labellings that lose `gap` in some region are negligible.
+
+    There are at most states ** nodes of them, and none scores more than the constant less the gap.
+    """
+    log_count = model.skeleton.num_nodes * math.log(model.nodes.shape[1])
+    return _plus_constant(model, raised(model.temperature * (log_count + NEGLIGIBLE) - gap))
 
 
-def _roundings_at(model: Model) -> PerNode:
-    """Of each node's sum over its slots, as a column."""
+def _node_roundings(model: Model) -> Array:
+    """(nodes, 1) the rounding errors to allow for in each node's sum over its slots."""
     return (ROUNDINGS + model.degrees() / 2)[:, None]
 
 
 def smooth_bound(
     model: Model,
     messages: tuple[Incoming, ...],
-    ordinary: Scalar,
+    ordinary_limit: Scalar,
     shrinkage: Shrinkage | None = None,
 ) -> Scalar:
-    """At least ε ln Σ exp(θ / ε). The messages are for the scores after any `shrinkage`."""
-    model = (shrinkage := shrinkage or Shrinkage.none(model.temperature)).of_model(model)
+    """An upper bound on ε ln Σ exp(θ / ε), from messages for the scores after any `shrinkage`.
+
+    A message below −`ordinary_limit` is taken to come from a penalty.
+    """
+    shrinkage = shrinkage or Shrinkage.none(model.temperature)
+    model = shrinkage.of_model(model)
     is_reweighted, dtype = model.is_reweighted & (model.temperature > 0), model.nodes.dtype
-    forests, roundings = model.skeleton.num_forests.astype(dtype), _roundings_at(model)
+    num_forests, roundings = model.skeleton.num_forests.astype(dtype), _node_roundings(model)
 
     def of_factors(
         kind: Factor, family: Family, entries: Entries, lam: Incoming
     ) -> tuple[PerFactor, Incoming]:
-        """Each factor's term, and what it returns to its nodes."""
-        shares = jnp.where(is_reweighted, family.rooted.astype(dtype) / forests, 0)
-        rho = jnp.where(is_reweighted & family.is_real, family.rho(forests), 1)
+        """Each factor's term of the bound, and the linear terms that it moves to its nodes."""
+        # The fractions of the forests in which each slot's node is the parent, and that hold the
+        # factor at all. Without reweighting no node is a parent, and every factor counts fully.
+        as_parent = jnp.where(is_reweighted, family.rooted.astype(dtype) / num_forests, 0)
+        rho = jnp.where(is_reweighted & family.is_real, family.rho(num_forests), 1)
         # A message as large as a penalty would cancel against it below, and leave only rounding.
-        lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary), lam)
-        ring, high = LogDomain(model.temperature * rho), raised(lam, 2 * ROUNDINGS)
-        marginal = kind._messages(ring, entries, high) + high
+        lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary_limit), lam)
+        ring, high_lam = LogDomain(model.temperature * rho), raised(lam, 2 * ROUNDINGS)
+        marginal = kind._messages(ring, entries, high_lam) + high_lam  # μ + λ, in each slot
         total = ring.total(marginal[:, 0], 1)
+        # This is ε ρ log b, where b is the factor's current belief about the slot's node.
         log_belief = raised(finite(marginal)) + raised(-finite(total))[:, None, None]
-        moved = (shares / rho[:, None])[..., None] * log_belief - finite(lam)
+        moved = (as_parent / rho[:, None])[..., None] * log_belief - finite(lam)
         moved = raised(moved, rows_at(roundings, family.children))
         return jnp.where(family.is_real, total, 0), jnp.where(marginal > -jnp.inf, moved, marginal)
 
-    rests = raised(model.nodes, roundings)
+    node_scores = raised(model.nodes, roundings)
     terms: list[Array] = []
     for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
-        own, returned = in_pieces(functools.partial(of_factors, kind), family, entries, lam)
-        rests, terms = add_at(rests, family.children, returned), [*terms, own]
-    as_root = jnp.where(is_reweighted, model.skeleton.as_root.astype(dtype) / forests, 1)
-    terms.append(LogDomain(model.temperature * as_root).total(rests, 1))
-    return raised_total(model, shrinkage, terms, entropy_rounding(model))
+        totals, moved = map_in_slices(functools.partial(of_factors, kind), family, entries, lam)
+        node_scores = add_at(node_scores, family.children, moved)
+        terms.append(totals)
+    # A node's entropy counts for the fraction of the forests in which it is a root.
+    as_root = jnp.where(is_reweighted, model.skeleton.as_root.astype(dtype) / num_forests, 1)
+    terms.append(LogDomain(model.temperature * as_root).total(node_scores, 1))
+    return rounded_up_total(model, shrinkage, terms, entropy_rounding(model))
 
 
 def pays_little(model: Model, labels: PerNode) -> Scalar:
@@ -107,11 +136,54 @@ def pays_little(model: Model, labels: PerNode) -> Scalar:
 
     A proof of optimality allows for the rounding of ordinary scores, and not for that of a penalty.
     """
-    paid = abs(finite(model.addends(labels)[1:])).max(initial=0)
+    paid = abs(finite(model.addends(labels)[1:])).max(initial=0)  # addend 0 is the constant
     scores = jnp.concatenate([x.ravel() for x in model.arrays])
-    least = -jnp.where(scores < 0, scores, -jnp.inf).max(initial=-jnp.inf)
+    smallest_loss = -jnp.where(scores < 0, scores, -jnp.inf).max(initial=-jnp.inf)
+    # Scores below LEAST_PENALTY are ordinary, and the proof allows for the rounding of one of them
+    # in every region. A term that is no larger than their sum adds no more rounding than that.
     is_ordinary = paid <= LEAST_PENALTY * model.skeleton.num_regions.astype(paid.dtype)
-    return is_ordinary | is_resolved(paid, jnp.zeros_like(paid)) | (least > epsilon(paid) * paid)
+    # A larger one is harmless if the floating type still holds it to a small absolute error.
+    is_accurate = is_ordinary | is_resolved(size=paid, temperature=jnp.zeros_like(paid))
+    # Even a huge term hides nothing if every score that is not 0 exceeds its rounding.
+    return is_accurate | (smallest_loss > epsilon(paid) * paid)
+
+
+class _RegionScores(NamedTuple):
+    """For each of some regions, three of its scores once the messages are added to them.
+
+    A factor's scores become θ_p + Σ λ and a node's θ_r − Σ λ, which changes no labelling's total.
+    """
+
+    best: Array  # over all the region's states
+    rival: Array  # the best over the states that differ from the labelling's
+    labelled: Array  # at the labelling's state
+    error_scale: Array  # times the floats' spacing, this bounds the rounding error of `labelled`
+
+
+def _factor_scores(
+    factors: Factors, lam: Incoming, terms: PerFactor, is_label: PerState, roundings: Array
+) -> tuple[_RegionScores, Incoming, PerSlot]:
+    """One family's `_RegionScores`; then −λ for its nodes' scores; and λ at each slot's label.
+
+    `terms` is each factor's score at the labelling, and `is_label` marks each node's state in it.
+    """
+    family, kind, entries = factors
+    high_lam, is_slot_label = raised(lam, 2 * ROUNDINGS), take(is_label, family.children, fill=True)
+    max_marginals = kind._messages(MaxPlus(), entries, high_lam) + high_lam
+    is_possible = max_marginals > -jnp.inf  # a state that the factor forbids, its node forbids too
+    minus_lam = raised(-finite(lam), rows_at(roundings, family.children))
+    minus_lam = jnp.where(is_possible, minus_lam, max_marginals)
+    is_counted = is_slot_label & (family.children >= 0)[..., None]
+    lam_at_labels = summed(jnp.where(is_counted, lam, 0), 2)[..., 0]
+    # Any other joint state differs from the labelling in at least one slot.
+    rival = largest(jnp.where(is_slot_label, -jnp.inf, max_marginals).reshape(len(lam), -1))[:, 0]
+    scores = _RegionScores(
+        best=jnp.where(family.is_real, largest(max_marginals[:, 0])[:, 0], 0),
+        rival=jnp.where(family.is_real, rival, -jnp.inf),
+        labelled=terms + lam_at_labels.sum(1),
+        error_scale=ROUNDINGS * (abs(terms) + abs(lam_at_labels).sum(1)),
+    )
+    return scores, minus_lam, lam_at_labels
 
 
 def certificate(
@@ -120,43 +192,38 @@ def certificate(
     labels: PerNode,
     shrinkage: Shrinkage | None = None,
 ) -> tuple[Scalar, Scalar, Scalar]:
-    """The dual at temperature 0; the most by which any labelling beats these labels; and whether
-    rounding accounts for that in every region, which proves them the best. The messages are for
-    the scores after any `shrinkage`.
-    """
-    model = (shrinkage := shrinkage or Shrinkage.none(model.temperature)).of_model(model)
-    states, (own_nodes, own_factors) = model.node_states(labels), model.terms(labels)
-    is_chosen, returned, chosen = as_mask(states, model.nodes.shape[1]), [], []
-    roundings = _roundings_at(model)
-    bests, rivals, owns, sizes = [], [], [], []
-    for (family, kind, entries), lam, own in zip(model.factors, messages, own_factors, strict=True):
-        high, at_label = raised(lam, 2 * ROUNDINGS), take(is_chosen, family.children, True)
-        marginal = kind._messages(MaxPlus(), entries, high) + high
-        returned.append(
-            jnp.where(
-                marginal > -jnp.inf,
-                raised(-finite(lam), rows_at(roundings, family.children)),
-                marginal,
-            )
-        )
-        chosen.append(
-            summed(jnp.where(at_label & (family.children >= 0)[..., None], lam, 0), 2)[..., 0]
-        )
-        rival = largest(jnp.where(at_label, -jnp.inf, marginal).reshape(len(lam), -1))[:, 0]
-        bests.append(jnp.where(family.is_real, largest(marginal[:, 0])[:, 0], 0))
-        rivals.append(jnp.where(family.is_real, rival, -jnp.inf))
-        owns.append(own + chosen[-1].sum(1))
-        sizes.append(ROUNDINGS * (abs(own) + abs(chosen[-1]).sum(1)))
-    rests = model.plus_slots(raised(model.nodes, roundings), returned)
-    bests.append(largest(rests)[:, 0])
-    rivals.append(largest(jnp.where(is_chosen, -jnp.inf, rests))[:, 0])
-    owns.append(model.plus_slots(own_nodes, [-x for x in chosen]))
-    sizes.append(roundings[:, 0] * model.plus_slots(abs(own_nodes), list(map(abs, chosen))))
+    """Compare a labelling with the dual at temperature 0, region by region.
 
-    rounding = epsilon(rests) * jnp.concatenate(sizes)
-    excess = jnp.maximum(raised(jnp.concatenate(rivals)) - jnp.concatenate(owns) + rounding, 0)
-    is_tight = (excess <= TIGHT * (rounding + rounding.mean())).all() & pays_little(model, labels)
+    The messages are for the scores after any `shrinkage`. The results are the dual, which no
+    labelling's score exceeds; the most by which any labelling beats this one; and whether rounding
+    accounts for that excess in every region, which proves this labelling the best.
+    """
+    shrinkage = shrinkage or Shrinkage.none(model.temperature)
+    model = shrinkage.of_model(model)
+    states, (node_terms, factor_terms) = model.node_states(labels), model.terms(labels)
+    is_label, roundings = as_mask(states, model.nodes.shape[1]), _node_roundings(model)
+    regions, minus_lams, lams_at_labels = [], [], []
+    for factors, lam, terms in zip(model.factors, messages, factor_terms, strict=True):
+        scores, minus_lam, lam_at_labels = _factor_scores(factors, lam, terms, is_label, roundings)
+        regions.append(scores)
+        minus_lams.append(minus_lam)
+        lams_at_labels.append(lam_at_labels)
+    node_scores = model.plus_slots(raised(model.nodes, roundings), minus_lams)
+    nodes = _RegionScores(
+        best=largest(node_scores)[:, 0],
+        rival=largest(jnp.where(is_label, -jnp.inf, node_scores))[:, 0],
+        labelled=model.plus_slots(node_terms, [-x for x in lams_at_labels]),
+        error_scale=roundings[:, 0]
+        * model.plus_slots(abs(node_terms), list(map(abs, lams_at_labels))),
+    )
+    bests, rivals, labelled, error_scales = map(list, zip(*regions, nodes, strict=True))
+
+    # Another labelling gains at most each region's excess: what its rival has over the label.
+    errors = epsilon(node_scores) * jnp.concatenate(error_scales)
+    excess = jnp.maximum(raised(jnp.concatenate(rivals)) - jnp.concatenate(labelled) + errors, 0)
+    is_tight = (excess <= PROOF_TOLERANCE * (errors + errors.mean())).all()
+    is_tight &= pays_little(model, labels)
     total = raised(accurate_sum(excess))
     # An excess as large as half a shrunk penalty may stand for a whole true one.
     is_known = (total < jnp.where(shrinkage.sizes > 0, shrinkage.sizes / 2, jnp.inf)).all()
-    return raised_total(model, shrinkage, bests), jnp.where(is_known, total, jnp.inf), is_tight
+    return rounded_up_total(model, shrinkage, bests), jnp.where(is_known, total, jnp.inf), is_tight

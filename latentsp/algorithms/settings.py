@@ -1,18 +1,23 @@
-"""The checked options of one inference, the choice of algorithm, and the problem that they pose."""
+"""The checked options of one inference, the choice of algorithm, and the problem that they pose.
+
+A graph is *narrow* if a junction tree can solve it cheaply. Its *skeleton* is the structure that
+the algorithms see. A *penalty* is a huge finite negative score, and a state's *share* is the
+fraction of the variables that take it.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from latentsp.algorithms.base import Algorithm, Problem, Solution
-from latentsp.algorithms.block_descent import BlockDescent, FixedSweeps
-from latentsp.algorithms.bounded import Bounded
-from latentsp.algorithms.chain import Chain
-from latentsp.algorithms.forest import Forest
-from latentsp.algorithms.junction import JunctionTree
-from latentsp.algorithms.multipliers import Bounds
-from latentsp.algorithms.recursion import Recursion
+from latentsp.algorithms.exact.chain import Chain
+from latentsp.algorithms.exact.forest import Forest
+from latentsp.algorithms.exact.junction import JunctionTree
+from latentsp.algorithms.exact.recursion import Recursion
+from latentsp.algorithms.message_passing.block_descent import BlockDescent, FixedSweeps
+from latentsp.algorithms.shares.bounded import Bounded
+from latentsp.algorithms.shares.multipliers import Bounds
 from latentsp.algorithms.solver import Solver, check_solver
 from latentsp.core.arrays import as_array, is_concrete
 from latentsp.core.axes import HostOrDevice
@@ -21,30 +26,35 @@ from latentsp.core.status import Status, flag, worst
 from latentsp.graphs.graph import Graph
 from latentsp.model.build import build_model
 from latentsp.model.counting import CountingArgument, CountingRule, check_counting
-from latentsp.model.evidence import has_bad_labels
+from latentsp.model.evidence import as_label
 from latentsp.model.messages import Messages, pack_messages, pack_multipliers
 from latentsp.model.potentials import Checked, has_bad_scores
-from latentsp.model.shares import Shares
 
 
-def choose(graph: Graph, counting: CountingArgument, solver: Solver) -> Algorithm:
-    """Exact wherever the graph is narrow, unless the caller names counting numbers."""
-    is_exact_on_forests = counting is None or isinstance(counting, str) and counting != "uniform"
+def choose_algorithm(graph: Graph, counting: CountingArgument, solver: Solver) -> Algorithm:
+    """An exact algorithm for a narrow graph, unless the counting numbers ask for another answer.
+
+    A graph that was built as a junction tree is always solved exactly.
+    """
+    # On a forest, "trw" and "bethe" are exact too.
+    is_exact_on_forests = counting is None or (isinstance(counting, str) and counting != "uniform")
     if graph.is_forest and (is_exact_on_forests or graph.is_junction_tree):
         return Chain() if graph.is_chain else Forest()
-    if graph.is_junction_tree or graph.is_narrow and counting is None:
+    if graph.is_junction_tree or (graph.is_narrow and counting is None):
         return JunctionTree()
     return FixedSweeps() if solver.unroll else BlockDescent()
 
 
 @pytree
 class Settings:
+    """The options of one inference, as `check_settings` leaves them."""
+
     temperature: HostOrDevice
     counting: CountingRule
     solver: Solver
     algorithm: Algorithm = static()
-    # Shrinking penalties takes long to compile. Without it, one that must be paid and that rounds
-    # other scores away makes the status NOT_CONVERGED.
+    # Whether penalties are replaced by moderate ones, which takes long to compile. If they are not,
+    # a penalty that must be paid and that rounds other scores away makes the status NOT_CONVERGED.
     shrinks_penalties: bool = static(default=True)
 
     @property
@@ -58,10 +68,12 @@ class Settings:
         evidence: HostOrDevice | None,
         messages: Messages | None = None,
     ) -> tuple[Algorithm, Problem]:
-        """The algorithm to run, and its problem, whose model is not centred yet."""
+        """The algorithm to run, and its problem, which still needs `Algorithm.prepare`."""
         model = build_model(graph, potentials, evidence, self.temperature, self.counting)
-        model = model if self.shrinks_penalties else replace(model, lost=None)
-        # The part of the skeleton that is not used must not stop graphs from sharing a program.
+        if not self.shrinks_penalties:
+            model = replace(model, lost=None)  # this marks a model as having nothing to shrink
+        # A junction tree needs no schedule of sweeps, and the others need no cliques. Without the
+        # unused part, graphs that differ only in its shapes share a compiled program.
         if isinstance(self.algorithm, JunctionTree):
             model = replace(model, skeleton=replace(model.skeleton, schedule=None))
         else:
@@ -71,30 +83,32 @@ class Settings:
             pack_messages(graph, messages, model.nodes.dtype) if algorithm.keeps_messages else ()
         )
         problem = Problem(model, self.solver, start)
-        if not isinstance(evidence, Shares):
+        if (shares := as_label(evidence)._bounds()) is None:
             return algorithm, problem
+        # The evidence bounds the states' shares, so the algorithm runs within `Bounded`.
         multipliers = pack_multipliers(graph, messages, model.nodes.dtype)
-        bounds = Bounds.of(evidence, model.nodes)
+        bounds = Bounds.of(shares, model.nodes)
         return Bounded(algorithm), problem._replace(bounds=bounds, multipliers=multipliers)
 
     def outcome(self, solution: Solution) -> HostOrDevice:
-        """The solution's status, where a fixed number of sweeps is what was asked for."""
+        """The solution's status. A fixed number of sweeps, if asked for, counts as converged."""
         return solution._replace(converged=solution.converged | bool(self.solver.unroll)).status
 
     def status(
         self, graph: Graph, potentials: Checked, evidence: HostOrDevice | None
     ) -> HostOrDevice:
-        """What is wrong with the inputs, where they were traced and so could not be checked."""
+        """A status for bad inputs, which could not raise an error if they were traced."""
         is_sound = (self.temperature >= 0) & (self.temperature < np.inf)
         is_sound &= (self.solver.max_sweeps >= 1) & (self.solver.tolerance >= 0)
         return worst(
             flag(has_bad_scores(graph, potentials), Status.BAD_SCORES),
-            flag(has_bad_labels(graph, evidence), Status.BAD_LABELS),
+            flag(as_label(evidence)._is_bad(graph), Status.BAD_LABELS),
             flag(~is_sound | self.counting.is_bad(graph), Status.BAD_SETTING),
         )
 
 
-def check_non_negative(value: Any, name: str) -> HostOrDevice:
+def check_non_negative(value: ArrayLike, name: str) -> HostOrDevice:
+    """The value as a float scalar. Unless it is traced, it must be finite and not negative."""
     if np.ndim(value):
         raise ValueError(f"{name} must be a scalar; got shape {np.shape(value)}")
     if is_concrete(value) and not 0 <= np.asarray(value) < np.inf:
@@ -103,11 +117,12 @@ def check_non_negative(value: Any, name: str) -> HostOrDevice:
 
 
 def check_settings(
-    graph: Graph, temperature: Any, counting: CountingArgument, solver: Solver
+    graph: Graph, temperature: ArrayLike, counting: CountingArgument, solver: Solver
 ) -> Settings:
+    """Check a user's options, and choose the algorithm for them."""
     checked = (
         check_non_negative(temperature, "temperature"),
         check_counting(graph, counting),
         check_solver(solver),
     )
-    return Settings(*checked, choose(graph, counting, solver))
+    return Settings(*checked, choose_algorithm(graph, counting, solver))

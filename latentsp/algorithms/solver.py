@@ -1,10 +1,9 @@
 """When to stop passing messages."""
 
-from typing import Any
-
 import numpy as np
 
 from latentsp.core.arrays import as_array, is_concrete
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
 
 
@@ -17,8 +16,8 @@ class Solver:
 
     Attributes:
         max_sweeps: the most sweeps to take; a sweep updates every message once.
-        tolerance: stop once no belief differs from a parent's marginal by more than this. With 0,
-            exactly `max_sweeps` sweeps are taken, with no annealing; expect NOT_CONVERGED.
+        tolerance: stop once no belief differs from a factor's marginal by more than this. With 0,
+            exactly `max_sweeps` sweeps are taken, with no cooling; expect NOT_CONVERGED.
         unroll: if given, take exactly this many plain sweeps instead, and differentiate marginals
             through them. Otherwise marginals are differentiated implicitly, at the fixed point.
 
@@ -28,8 +27,8 @@ class Solver:
     1
     """
 
-    max_sweeps: Any = 2000
-    tolerance: Any = 1e-4
+    max_sweeps: HostOrDevice = 2000  # an int, or a scalar array
+    tolerance: HostOrDevice = 1e-4  # a float, or a scalar array
     unroll: int | None = static(default=None)
 
 
@@ -37,6 +36,7 @@ DEFAULT_SOLVER = Solver()
 
 
 def check_solver(solver: Solver) -> Solver:
+    """Check each field that is not traced, and make the first two arrays of fixed types."""
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be a Solver; got {type(solver).__name__}")
     if is_concrete(solver.max_sweeps) and not (

@@ -1,14 +1,22 @@
-"""A lower temperature for the outputs than for the hidden variables, round any algorithm.
+"""A lower temperature for the outputs y than for the hidden variables h, round any algorithm.
 
 The entropy ε_y H(y) + ε_h H(h | y) equals ε_h H(y, h) − (ε_h − ε_y) H(y). Replacing the last term
 by its tangent leaves ordinary inference at ε_h, with a *bonus* of (ε_h − ε_y) log b(y) added to the
-scores. Repeating that only raises the value, and ends at a local optimum.
+scores. Each *round* does that with the last round's beliefs b. The rounds only raise the value, and
+end at a local optimum.
 
 On a forest in which each connected set of hidden variables touches at most one output, the first
-b(y) is the true distribution of the outputs, and is a forest itself. The second round then *leaps*:
-it solves that forest at ε_y, which gives the bonus of the true optimum.
+b(y) is the true distribution of the outputs, and is a forest itself. The second round then takes a
+*shortcut*: it solves that forest at ε_y, which gives the bonus of the true optimum.
+
+A *family* is factors that are stored as one array, and a *skeleton* is a graph without its scores.
+
+The `children` of a family of factors are a (factors, positions) array of their variables.
+
+A loop's `like=` only tells `shard_map` over which devices its carry varies.
 """
 
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,11 +35,43 @@ from latentsp.model.counting import with_factors
 from latentsp.model.model import Model, Scores
 from latentsp.model.packing import pack_nodes
 
-MAX_ROUNDS = 300
-SMALLEST_BELIEF = 1e-30
+MAX_ROUNDS = 300  # each is a whole inference; beliefs that still move then have not converged
+SMALLEST_BELIEF = 1e-30  # stands in for 0, so that every bonus is finite
 
 
-class _Round(NamedTuple):
+class _Bonus(NamedTuple):
+    """What turns beliefs into the bonus (ε_h − ε_y) log b(y)."""
+
+    counting: Scores  # the counting number of each node and factor in the entropy H(y)
+    hidden_temperature: Scalar
+    output_temperature: Scalar
+
+    def log_outputs(self, beliefs: Scores) -> Scores:
+        """log b(y) as scores: each node's and factor's log-belief, times its counting number."""
+        return jax.tree.map(
+            lambda c, b: c * jnp.log(jnp.maximum(b, SMALLEST_BELIEF)), self.counting, beliefs
+        )
+
+    def added_to(self, model: Model, beliefs: Scores, is_first: Scalar | bool = False) -> Model:
+        """The model plus the bonus of these beliefs. The first round has no bonus."""
+        scale = jnp.where(is_first, 0, self.hidden_temperature - self.output_temperature)
+        logs = self.log_outputs(beliefs)
+        scores = jax.tree.map(lambda x, log: x + scale * log, model.scores, logs)
+        return replace(model, scores=scores)
+
+    def outputs_alone(self, model: Model, beliefs: Scores) -> Model:
+        """The shortcut's model: the scores ε_h log b(y), at the temperature ε_y."""
+        scores = jax.tree.map(
+            lambda b, log: jnp.where(b > 0, self.hidden_temperature * log, -jnp.inf),
+            beliefs,
+            self.log_outputs(beliefs),
+        )
+        return replace(model, scores=scores, temperature=self.output_temperature)
+
+
+class _BonusRound(NamedTuple):
+    """What the loop carries from one round to the next."""
+
     number: Scalar
     beliefs: Scores
     messages: tuple[Incoming, ...]
@@ -39,42 +79,57 @@ class _Round(NamedTuple):
 
 
 def hidden_nodes(graph: Graph, hidden: HostOrDevice) -> PerNode:
-    """From an (N,) mask of variables: an inner region is hidden if any of its variables is."""
+    """Extend a mask of variables to all nodes. A region is hidden if any variable in it is."""
     inner = {
-        name: take(hidden, graph.groups[name].scopes, False).any(1) for name in graph.layers[1:]
+        name: take(hidden, graph.groups[name].scopes, fill=False).any(1)
+        for name in graph.layers[1:]
     }
     return pack_nodes(graph, {UNARY: hidden, **inner})
 
 
-def _visible_factors(model: Model, hidden: PerNode) -> list[PerFactor]:
-    """Those that hold outputs alone, and have a table to take their bonus."""
-    families = model.skeleton.families
+def _output_factors(model: Model, hidden: PerNode) -> list[PerFactor]:
+    """For each family, the factors that hold only outputs and have a table to take a bonus."""
     return [
-        f.is_real & ~take(hidden, f.children, False).any(1) & (not f.form.is_wide) for f in families
+        family.is_real
+        & ~take(hidden, family.children, fill=False).any(1)
+        & (not family.form.is_high_arity)
+        for family in model.skeleton.families
     ]
 
 
 def _output_counting(model: Model, hidden: PerNode) -> Scores:
-    """The counting numbers of H(y), shaped to multiply log-beliefs."""
-    pairs = list(zip(_visible_factors(model, hidden), model.counting.factors, strict=True))
-    mixed = tuple(jnp.where(is_visible, 0, c) for is_visible, c in pairs)
-    nodes = with_factors(model.skeleton, model.counting.nodes, mixed)
-    nodes = jnp.where(hidden, 0, jnp.where(model.skeleton.is_variable, nodes, model.counting.nodes))
-    factors = tuple(jnp.where(is_visible, c, 0)[:, None] for is_visible, c in pairs)
+    """The counting numbers of the outputs' entropy H(y), shaped to multiply log-beliefs.
+
+    A factor of outputs keeps its number. Any other factor hands its number to each output variable
+    that it holds, and a hidden node counts for nothing.
+    """
+    families = list(zip(_output_factors(model, hidden), model.counting.factors, strict=True))
+    handed_on = tuple(jnp.where(is_output, 0, c) for is_output, c in families)
+    of_variables = with_factors(model.skeleton, model.counting.nodes, handed_on)
+    nodes = jnp.where(model.skeleton.is_variable, of_variables, model.counting.nodes)
+    nodes = jnp.where(hidden, 0, nodes)
+    factors = tuple(jnp.where(is_output, c, 0)[:, None] for is_output, c in families)
     return Scores(nodes[:, None], factors, jnp.zeros_like(model.scores.constant))
 
 
-def _can_leap(model: Model, hidden: PerNode) -> Scalar:
-    """Whether the outputs of each tree are joined by factors that hold outputs alone."""
+def _has_shortcut(model: Model, hidden: PerNode) -> Scalar:
+    """Whether, in each tree of a forest, factors that hold only outputs connect all the outputs."""
     is_output = (model.skeleton.is_variable & ~hidden).astype(jnp.int32)
-    assert (walk := model.skeleton.walk) is not None
-    pairs = zip(model.skeleton.families, _visible_factors(model, hidden), strict=True)
-    links = sum((is_visible[:, None] & (f.children[:, 1:] >= 0)).sum() for f, is_visible in pairs)
-    return is_output.sum() - links == (add_at(0 * is_output, walk.roots, is_output) > 0).sum()
+    walk = model.skeleton.walk
+    assert walk is not None
+    # A factor on k outputs makes k − 1 links, and in a forest each link joins two components.
+    families = zip(model.skeleton.families, _output_factors(model, hidden), strict=True)
+    links = sum(
+        (of_outputs[:, None] & (f.children[:, 1:] >= 0)).sum() for f, of_outputs in families
+    )
+    components = is_output.sum() - links
+    trees_with_outputs = (add_at(0 * is_output, walk.roots, is_output) > 0).sum()
+    return components == trees_with_outputs
 
 
 @jax.custom_jvp
 def _zero_with_no_second_derivative(x: Scalar) -> Scalar:
+    """0, with a first derivative of 0. Asking for a second derivative raises."""
     return jnp.zeros_like(x)
 
 
@@ -83,67 +138,63 @@ _zero_with_no_second_derivative.defjvp(
 )
 
 
-def sharpen(
+def _one_round(
+    algorithm: Algorithm,
+    problem: Problem,
+    bonus: _Bonus,
+    has_shortcut: Scalar | bool,
+    last: _BonusRound,
+) -> _BonusRound:
+    """Solve the problem with the bonus of the last round's beliefs, or take the shortcut."""
+    model = bonus.added_to(problem.model, last.beliefs, last.number == 0)
+    takes_shortcut = has_shortcut & (last.number == 1)
+    if has_shortcut is not False:  # it is known only at run time, so both models are built
+        both = bonus.outputs_alone(problem.model, last.beliefs), model
+        shortcut, usual = (replace(m, skeleton=None) for m in both)  # type: ignore[arg-type]
+        model = replace(select(takes_shortcut, shortcut, usual), skeleton=model.skeleton)
+    prepared = algorithm.prepare(Problem(model, problem.solver, last.messages))
+    solution = algorithm.solve(prepared)
+    beliefs = algorithm.beliefs(prepared.model, solution)
+    change = abs(beliefs.nodes - last.beliefs.nodes).max(initial=0)
+    is_settled = takes_shortcut | (change <= problem.solver.tolerance)
+    return _BonusRound(last.number + 1, beliefs, solution.messages, is_settled)
+
+
+def solve_with_two_temperatures(
     algorithm: Algorithm, problem: Problem, output_temperature: Scalar, hidden: PerNode
 ) -> tuple[Solution, PerState]:
-    """The two-temperature solution of a problem at ε_h, and its nodes' beliefs.
+    """Solve with two temperatures, and give the solution and the nodes' beliefs.
 
-    Its narrow factors must be dense tables.
+    The model's temperature is that of the `hidden` nodes. Its factors must be dense tables, so that
+    they can take a bonus, unless they are of high arity.
     """
-    model = problem.model.with_every_row()
-    hot, cold, _ = not_differentiable((model.temperature, output_temperature, model.counting))
-    fixed, cold = lax.stop_gradient(model), cold.astype(hot.dtype)
-    numbers = _output_counting(fixed, hidden)
-    is_forest = model.skeleton.walk is not None and not algorithm.keeps_messages
-    can_leap = is_forest and _can_leap(fixed, hidden)
+    model = problem.model.with_every_row()  # factors that share a table get different bonuses
+    hidden_temperature, output_temperature, _ = not_differentiable(
+        (model.temperature, output_temperature, model.counting)
+    )
+    fixed = lax.stop_gradient(model)
+    output_temperature = output_temperature.astype(hidden_temperature.dtype)
+    bonus = _Bonus(_output_counting(fixed, hidden), hidden_temperature, output_temperature)
+    is_exact_on_forest = model.skeleton.walk is not None and not algorithm.keeps_messages
+    has_shortcut = is_exact_on_forest and _has_shortcut(fixed, hidden)
 
-    def log_outputs(beliefs: Scores) -> Scores:
-        """log b(y), as scores."""
-        return jax.tree.map(
-            lambda c, b: c * jnp.log(jnp.maximum(b, SMALLEST_BELIEF)), numbers, beliefs
-        )
-
-    def with_bonus(model: Model, beliefs: Scores, is_first: Scalar | bool = False) -> Model:
-        scale = jnp.where(is_first, 0, hot - cold)
-        scores = jax.tree.map(lambda x, log: x + scale * log, model.scores, log_outputs(beliefs))
-        return replace(model, scores=scores)
-
-    def outputs_alone(beliefs: Scores) -> Model:
-        scores = jax.tree.map(
-            lambda b, log: jnp.where(b > 0, hot * log, -jnp.inf), beliefs, log_outputs(beliefs)
-        )
-        return replace(fixed, scores=scores, temperature=cold)
-
-    def one_round(last: _Round) -> _Round:
-        current, leaps = (
-            with_bonus(fixed, last.beliefs, last.number == 0),
-            can_leap & (last.number == 1),
-        )
-        if can_leap is not False:
-            own, leap = (replace(m, skeleton=None) for m in (current, outputs_alone(last.beliefs)))  # type: ignore[arg-type]
-            current = replace(select(leaps, leap, own), skeleton=fixed.skeleton)
-        posed = algorithm.prepare(Problem(current, problem.solver, last.messages))
-        solution = algorithm.solve(posed)
-        beliefs = algorithm.beliefs(posed.model, solution)
-        change = abs(beliefs.nodes - last.beliefs.nodes).max(initial=0)
-        is_settled = leaps | (change <= problem.solver.tolerance)
-        return _Round(last.number + 1, beliefs, solution.messages, is_settled)
-
-    nothing = jax.tree.map(jnp.zeros_like, fixed.scores)
-    start = _Round(jnp.int32(0), nothing, lax.stop_gradient(problem.start), jnp.array(False))
+    no_beliefs = jax.tree.map(jnp.zeros_like, fixed.scores)
     last = loops.while_loop(
-        lambda r: ~r.is_settled & (r.number < MAX_ROUNDS), one_round, start, like=fixed
+        lambda last: ~last.is_settled & (last.number < MAX_ROUNDS),
+        functools.partial(
+            _one_round, algorithm, problem._replace(model=fixed), bonus, has_shortcut
+        ),
+        _BonusRound(jnp.int32(0), no_beliefs, lax.stop_gradient(problem.start), jnp.array(False)),
+        like=fixed,
     )
-    final = algorithm.prepare(
-        Problem(with_bonus(model, last.beliefs), problem.solver, last.messages)
-    )
-    solution = algorithm.evaluate(final)
-    # The bonus is held fixed, which is right for the first derivative only. Multiplying by
-    # 1 + zero makes the first derivative depend on `zero`, so that asking for a second one raises.
-    zero = _zero_with_no_second_derivative(
-        sum(finite(x).sum() for x in jax.tree.leaves(model.scores))
-    )
+
+    # One more solution, with the last bonus held fixed, gives a value that can be differentiated.
+    final = Problem(bonus.added_to(model, last.beliefs), problem.solver, last.messages)
+    solution = algorithm.evaluate(algorithm.prepare(final))
+    # A fixed bonus is right for the first derivative only. Multiplying the value by 1 + zero makes
+    # that derivative depend on `zero`, so that asking for a second one raises.
+    every_score = sum(finite(x).sum() for x in jax.tree.leaves(model.scores))
+    zero = _zero_with_no_second_derivative(every_score)
     converged = solution.converged & last.is_settled
-    return solution._replace(
-        value=solution.value * (1 + zero), converged=converged
-    ), last.beliefs.nodes
+    solution = solution._replace(value=solution.value * (1 + zero), converged=converged)
+    return solution, last.beliefs.nodes

@@ -1,1 +1,1 @@
-"""The command and its demo."""
+"""The `latentsp` command: `solve` answers a question about a model file, and `demo` trains one."""

@@ -1,4 +1,4 @@
-"""The `latentsp` command."""
+"""The `latentsp` command: parse its arguments, run it, and choose its exit code."""
 
 import argparse
 import os
@@ -14,9 +14,11 @@ from pathlib import Path
 from latentsp.algorithms.solver import DEFAULT_SOLVER
 from latentsp.cli import output, signals, solve
 from latentsp.core.status import StatusWarning
+from latentsp.io.tokens import plain_suffix
 from latentsp.io.uai import holds_logs
 from latentsp.model.counting import NAMES
 
+# The exit code for each quality that an answer can have.
 EXIT_CODES = {
     "exact": 0,
     "bounded": 0,
@@ -45,13 +47,15 @@ def _parser() -> argparse.ArgumentParser:
         "--figure", type=Path, default=Path("latentsp-demo.png"), help="default: %(default)s"
     )
 
-    add = commands.add_parser(
-        "solve", help="answer a question about a UAI model", epilog=EXIT_HELP
-    ).add_argument
-    add("model", help="a .uai or .LG file, perhaps with .gz or .xz")
+    solve_command = commands.add_parser(
+        "solve", help="answer a question about a UAI or BIF model", epilog=EXIT_HELP
+    )
+    add = solve_command.add_argument
+    add("model", help="a .uai, .LG or .bif file, perhaps with .gz or .xz")
     add("--log-base", type=float, metavar="BASE", help="of a .LG file's logarithms; default: e")
     add("--as-given", action="store_true", help="accept BAYES tables whose rows do not sum to 1")
     add("--evidence", metavar="FILE")
+    add("--observe", action="append", metavar="NAME=STATE", help="evidence on a .bif; may repeat")
     add(
         "--task",
         choices=["marginals", "partition", "map", "marginal-map"],
@@ -73,9 +77,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="GIB",
         help="for exact answers; default: %(default)s",
     )
-    add("--seconds", type=float, metavar="S", help="search this long for the best labelling")
-    add("--seed", type=int, default=0, help="of that search; default: %(default)s")
-    add("--counting", choices=NAMES, default="trw", help="default: %(default)s")
+    add("--seconds", type=float, metavar="S", help="search or estimate for this long, if not exact")
+    add("--seed", type=int, default=0, help="for the search or estimate; default: %(default)s")
+    add(
+        "--counting",
+        choices=NAMES,
+        default="trw",
+        help="for --method messages; default: %(default)s",
+    )
     add(
         "--max-sweeps",
         type=int,
@@ -94,35 +103,41 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_status(text: str) -> None:
+    """Replace the terminal's current line by `text`. Print nothing if stderr is redirected."""
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
 
 
-def _wait(job: futures.Future, progress: solve.Progress) -> bool:
-    """Show the stage and the time until the job is done. False if Ctrl-C came first."""
+def _wait(future: futures.Future, progress: solve.SolveProgress) -> bool:
+    """Show the stage and elapsed time until `future` is done. Return False on Ctrl-C instead."""
     start, interrupted = time.monotonic(), threading.Event()
     with signals.on_interrupt(lambda *_: interrupted.set()):
-        while not interrupted.is_set() and futures.wait([job], timeout=0.1).not_done:
+        while not interrupted.is_set() and futures.wait([future], timeout=0.1).not_done:
             _show_status(f"{progress.stage} ({time.monotonic() - start:.0f} s)")
     _show_status("")
     return not interrupted.is_set()
 
 
-def _print(question: solve.Question, answer: solve.Answer, format: str) -> None:
+def _print(question: solve.SolveQuestion, answer: solve.SolveAnswer, format: str) -> None:
     print(output.FORMATS[format](question, answer), flush=True)
-    if format == "uai":
+    if format == "uai":  # this format has no place for the quality or the method
         print(f"latentsp: {answer.quality}, by {answer.method}", file=sys.stderr, flush=True)
 
 
 def _solve(options: argparse.Namespace) -> int:
-    """Solve in another thread, because Python handles signals only while the main one is free."""
-    progress = solve.Progress()
+    """Run `latentsp solve`, print the answer and any warnings, and return the exit code.
+
+    The work is done in a second thread, because Python handles Ctrl-C only when the main thread is
+    not in compiled code. After Ctrl-C, this prints the best answer so far and ends the process.
+    """
+    progress = solve.SolveProgress()
     with futures.ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         warnings.simplefilter("ignore", StatusWarning)  # the answer states its own quality
-        is_done = _wait(job := pool.submit(solve.answer, options, progress), progress)
+        future = pool.submit(solve.answer, options, progress)
+        is_done = _wait(future, progress)
         try:
-            answer = job.result() if is_done else progress.best_so_far()
+            answer = future.result() if is_done else progress.best_so_far()
             for warning in caught:
                 print(f"latentsp: warning: {warning.message}", file=sys.stderr)
             if progress.question and answer:
@@ -135,6 +150,7 @@ def _solve(options: argparse.Namespace) -> int:
 
 
 def _run(arguments: Sequence[str] | None) -> int:
+    """Parse the arguments, refuse those that do not go together, and run the subcommand."""
     parser = _parser()
     options = parser.parse_args(arguments)
     if options.command == "demo":
@@ -146,6 +162,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         parser.error("--task marginal-map and --query go together")
     if options.method == "buckets" and options.task not in ("marginals", "partition"):
         parser.error("--method buckets is for --task marginals or partition")
+    if options.observe and (options.evidence or plain_suffix(options.model) != ".bif"):
+        parser.error("--observe is for a .bif file, and cannot go with --evidence")
     if not 0 < options.max_memory < float("inf"):
         parser.error("--max-memory must be a positive number")
     if options.log_base is not None and not holds_logs(options.model):
@@ -156,6 +174,7 @@ def _run(arguments: Sequence[str] | None) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, by default on `sys.argv`, and return its exit code."""
     try:
         with signals.on_interrupt(signals.exit_interrupted):
             try:

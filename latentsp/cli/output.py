@@ -3,13 +3,38 @@
 import json
 import math
 
-from latentsp.cli.solve import Answer, Question
+from latentsp.cli.solve import SolveAnswer, SolveQuestion
 from latentsp.io import uai_queries
 
-SHOWN = 20  # variables in the readable summary
+MAX_VARIABLES_SHOWN = 20  # in the text format, which should fit on a screen
 
 
-def as_text(question: Question, answer: Answer) -> str:
+def _printable(name: object) -> str:
+    """Escape a name from a model file if it holds control characters that a terminal would obey."""
+    text = str(name)
+    return text if text.isprintable() else repr(text)
+
+
+def _by_name(question: SolveQuestion, answer: SolveAnswer) -> tuple[dict | None, dict | None]:
+    """The labels as {variable: state}, and the marginals as {variable: {state: probability}}.
+
+    Either is None if the answer lacks it. A model without names has numbers in their place.
+    """
+    states: dict = question.states or dict(enumerate(map(range, question.graph.num_states)))
+    labels = marginals = None
+    if answer.labels is not None:
+        # A variable that marginal MAP sums out has the label -1, and is left out.
+        pairs = zip(states, answer.labels, strict=True)
+        labels = {name: states[name][label] for name, label in pairs if label >= 0}
+    if answer.marginals is not None:
+        rows = zip(states, answer.marginals.tolist(), strict=True)
+        # Rows are padded to the largest number of states, and `zip` drops the padding.
+        marginals = {name: dict(zip(states[name], row, strict=False)) for name, row in rows}
+    return labels, marginals
+
+
+def as_text(question: SolveQuestion, answer: SolveAnswer) -> str:
+    """A summary for a person, with the labels or marginals of the first few variables."""
     factors = sum(group.size for group in question.graph.groups.values())
     lines = [
         f"model    {question.graph.num_variables} variables, {factors} factors",
@@ -23,22 +48,27 @@ def as_text(question: Question, answer: Answer) -> str:
     ):
         if value is not None:
             lines.append(f"{name:8} {value:.6f}  (log10 {value / math.log(10):.6f})")
-    shown = []
-    if answer.labels is not None:
-        shown = [f"{i}={state}" for i, state in enumerate(answer.labels) if state >= 0]
-        lines.append("labels   " + " ".join(shown[:SHOWN]))
-    if answer.marginals is not None:
-        rows = zip(answer.marginals, question.graph.num_states, strict=True)
-        shown = [
-            f"{i:>8} " + " ".join(f"{p:.4f}" for p in row[:n]) for i, (row, n) in enumerate(rows)
-        ]
-        lines += ["variable marginals", *shown[:SHOWN]]
-    if len(shown) > SHOWN:
-        lines.append(f"... and {len(shown) - SHOWN} more; --format json or uai prints them all")
+    labels, marginals = _by_name(question, answer)
+    per_variable = []
+    if labels is not None:
+        per_variable = [f"{_printable(name)}={_printable(state)}" for name, state in labels.items()]
+        lines.append("labels   " + " ".join(per_variable[:MAX_VARIABLES_SHOWN]))
+    if marginals is not None:
+        for name, row in marginals.items():
+            cells = (
+                f"{_printable(state)}={p:.4f}" if question.states else f"{p:.4f}"
+                for state, p in row.items()
+            )
+            per_variable.append(f"{_printable(name):>8} " + " ".join(cells))
+        lines += ["variable marginals", *per_variable[:MAX_VARIABLES_SHOWN]]
+    omitted = len(per_variable) - MAX_VARIABLES_SHOWN
+    if omitted > 0:
+        lines.append(f"... and {omitted} more; --format json or uai prints them all")
     return "\n".join(lines)
 
 
-def as_json(question: Question, answer: Answer) -> str:
+def as_json(question: SolveQuestion, answer: SolveAnswer) -> str:
+    """One JSON object. Labels and marginals are keyed by name if the model has names."""
     fields = {"task": question.task} | {
         key: value for key, value in vars(answer).items() if value is not None
     }
@@ -47,11 +77,14 @@ def as_json(question: Question, answer: Answer) -> str:
     if answer.marginals is not None:
         rows = zip(answer.marginals.tolist(), question.graph.num_states, strict=True)
         fields["marginals"] = [row[:count] for row, count in rows]
+    if question.states:
+        named = zip(("labels", "marginals"), _by_name(question, answer), strict=True)
+        fields |= {key: value for key, value in named if value is not None}
     return json.dumps(fields)
 
 
-def as_uai(question: Question, answer: Answer) -> str:
-    """Empty if there is no answer that the format can hold."""
+def as_uai(question: SolveQuestion, answer: SolveAnswer) -> str:
+    """The UAI competition's result format, or "" if there is no answer that it can hold."""
     if question.task == "partition":
         return uai_queries.format_partition(
             -math.inf if answer.log_partition is None else answer.log_partition

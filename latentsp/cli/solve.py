@@ -1,7 +1,6 @@
-"""Answer a question about a UAI model, exactly if that fits."""
+"""`latentsp solve`: answer a question about a model file, exactly if that fits in memory."""
 
 import argparse
-import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,79 +8,125 @@ from pathlib import Path
 
 import numpy as np
 
-from latentsp.algorithms.elimination import Elimination
+from latentsp.algorithms.exact.elimination import Elimination
 from latentsp.algorithms.solver import Solver
 from latentsp.core.status import Status, warn
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.ordering import TooLargeError
+from latentsp.io.bif import read_bif
+from latentsp.io.tokens import plain_suffix
 from latentsp.io.uai import read_uai
 from latentsp.io.uai_queries import read_evidence, read_query
 from latentsp.queries.decode import Decoding, decode
+from latentsp.queries.estimate import Estimate, estimate
 from latentsp.queries.exact import plan_elimination
 from latentsp.queries.infer import infer
 from latentsp.queries.mini_buckets import mini_buckets
 from latentsp.queries.portfolio import on_search
 
+GIB = 2**30  # bytes in the unit of --max-memory
+
 
 @dataclass
-class Answer:
-    """Scores and bounds are natural logarithms."""
+class SolveAnswer:
+    """What the command prints. The field names are the keys of its JSON output.
 
-    method: str
+    A field is None if the task does not give it. Scores and bounds are natural logarithms.
+    """
+
+    method: str  # how the answer was found, in words
     quality: str  # exact, bounded, unconverged, interrupted, infeasible, or no labelling found
     log_partition: float | None = None
-    marginals: np.ndarray | None = None
-    labels: np.ndarray | None = None
-    score: float | None = None
-    bound: float | None = None
+    marginals: np.ndarray | None = None  # (variables, states)
+    labels: np.ndarray | None = None  # (variables,), with -1 for a variable that is summed out
+    score: float | None = None  # of the labels
+    bound: float | None = None  # an upper bound on ln Z, or on the best score
 
 
 @dataclass
-class Question:
-    task: str
+class SolveQuestion:
+    """The model and the task, as read from the command's files and options."""
+
+    task: str  # marginals, partition, map or marginal-map
     graph: Graph
     potentials: dict
-    evidence: np.ndarray | None
-    query: np.ndarray | None
+    evidence: np.ndarray | None  # each variable's observed state, or -1
+    query: np.ndarray | None  # for marginal-map, the variables to maximise over
+    states: dict[str, list[str]] | None = None  # for a BIF file, the state names of each variable
 
     @property
     def hidden(self) -> np.ndarray | None:
-        return (
-            None
-            if self.query is None
-            else ~np.isin(np.arange(self.graph.num_variables), self.query)
-        )
+        """For marginal-map, a mask of the variables to sum out: all that are not in the query."""
+        if self.query is None:
+            return None
+        return ~np.isin(np.arange(self.graph.num_variables), self.query)
 
 
 @dataclass
-class Progress:
+class SolveProgress:
     """What the solving thread has done so far, for the main thread to show."""
 
     stage: str = "reading"
-    question: Question | None = None
-    best_so_far: Callable[[], Answer | None] = lambda: None
+    question: SolveQuestion | None = None
+    best_so_far: Callable[[], SolveAnswer | None] = lambda: None  # called after Ctrl-C
 
 
-def _notice_evidence(model: Path) -> None:
-    """Other solvers read such a file by themselves."""
+def _warn_of_unused_evidence(model: Path) -> None:
+    """Warn of a .evid file beside the model, because other solvers would read it unasked."""
     plain = model.with_suffix("") if model.suffix.lower() in (".gz", ".xz") else model
     beside = Path(f"{model}.evid"), Path(f"{plain}.evid"), plain.with_suffix(".evid")
     if found := [path for path in beside if path.is_file()]:
         warn(f"{found[0]} is not used; pass it with --evidence to condition on it")
 
 
-def _read_question(options: argparse.Namespace) -> Question:
-    log_base = math.e if options.log_base is None else options.log_base
-    graph, potentials = read_uai(options.model, log_base=log_base, as_given=options.as_given)
-    evidence = read_evidence(options.evidence, graph) if options.evidence else None
-    if not options.evidence:
-        _notice_evidence(Path(options.model))
+def _parse_observations(pairs: list[str], states: dict[str, list[str]]) -> np.ndarray:
+    """Turn the NAME=STATE arguments of `--observe` into each variable's state, or -1 for none."""
+    indices = {
+        f"{name}={state_name}": (variable, state)
+        for variable, name in enumerate(states)
+        for state, state_name in enumerate(states[name])
+    }
+    evidence = np.full(len(states), -1)
+    for pair in pairs:
+        if pair not in indices:
+            name = pair.partition("=")[0]
+            known = (
+                f"the states of {name} are {states[name]}"
+                if name in states
+                else f"the variables are {list(states)}"
+            )
+            raise ValueError(f"--observe {pair}: expected NAME=STATE, and {known}")
+        variable, state = indices[pair]
+        if evidence[variable] not in (-1, state):
+            raise ValueError(f"--observe {pair}: that variable is observed in another state too")
+        evidence[variable] = state
+    return evidence
+
+
+def _read_question(options: argparse.Namespace) -> SolveQuestion:
+    """Read the model, and any evidence and query, that the options name."""
+    states = None
+    if plain_suffix(options.model) == ".bif":
+        network = read_bif(options.model)
+        layout = network.layout()
+        graph, potentials, states = layout.graph, layout.potentials(network.logs), network.states
+    else:
+        log_base = math.e if options.log_base is None else options.log_base
+        graph, potentials = read_uai(options.model, log_base=log_base, as_given=options.as_given)
+    evidence = None
+    if options.evidence:
+        evidence = read_evidence(options.evidence, graph)
+    elif options.observe and states:
+        evidence = _parse_observations(options.observe, states)
+    else:
+        _warn_of_unused_evidence(Path(options.model))
     query = read_query(options.query, graph) if options.query else None
-    return Question(options.task, graph, potentials, evidence, query)
+    return SolveQuestion(options.task, graph, potentials, evidence, query, states)
 
 
-def _by_elimination(question: Question, elimination: Elimination) -> Answer:
-    answer = Answer(f"variable elimination, width {elimination.width}", "exact")
+def _by_elimination(question: SolveQuestion, elimination: Elimination) -> SolveAnswer:
+    """The exact answer, from a variable elimination that has been planned already."""
+    answer = SolveAnswer(f"variable elimination, width {elimination.width}", "exact")
     if question.task == "partition":
         answer.log_partition = float(elimination.log_partition())
     elif question.task == "marginals":
@@ -91,49 +136,58 @@ def _by_elimination(question: Question, elimination: Elimination) -> Answer:
         total, answer.labels = elimination.best()
         answer.score = answer.bound = float(total)
     if -np.inf in (answer.log_partition, answer.score):
-        return Answer(answer.method, "infeasible")
+        return SolveAnswer(answer.method, "infeasible")
     return answer
 
 
-def _graded(answer: Answer, status: Status, is_exact: bool) -> Answer:
+def _with_quality(answer: SolveAnswer, status: Status, is_exact: bool) -> SolveAnswer:
+    """Set the answer's quality from a solver's status, and drop values that then mean nothing."""
     if status == Status.INFEASIBLE:
-        return Answer(answer.method, "infeasible")
+        return SolveAnswer(answer.method, "infeasible")
     if status == Status.NO_LABELLING:
-        return Answer(answer.method, "no labelling found", bound=answer.bound)
+        return SolveAnswer(answer.method, "no labelling found", bound=answer.bound)
     if status == Status.OK:
         return replace(answer, quality="exact" if is_exact else "bounded")
     return replace(answer, quality="interrupted" if status == Status.INTERRUPTED else "unconverged")
 
 
-def _by_messages(question: Question, options: argparse.Namespace) -> Answer:
+def _by_messages(question: SolveQuestion, options: argparse.Namespace) -> SolveAnswer:
+    """ln Z, an upper bound on it, and the marginals if they are asked for, by message passing."""
     graph, solver = question.graph, Solver(options.max_sweeps, options.tolerance)
     result = infer(
         graph, question.potentials, question.evidence, counting=options.counting, solver=solver
     )
-    answer = Answer(
+    answer = SolveAnswer(
         f"message passing, {options.counting} counting, {int(result.sweeps)} sweeps",
-        "",
+        quality="",
         log_partition=float(result.log_partition),
         marginals=np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None,
         bound=float(result.bound),
     )
+    # On a forest, every choice of counting numbers but the uniform one gives the true entropy.
     is_exact = graph.is_forest and options.counting != "uniform"
-    return _graded(answer, Status(int(result.status)), is_exact)
+    return _with_quality(answer, Status(int(result.status)), is_exact)
 
 
-def _of_decoding(best: Decoding) -> Answer:
+def _from_decoding(best: Decoding) -> SolveAnswer:
     labels, score, bound = np.asarray(best.labels), float(best.score), float(best.bound)
-    answer = Answer(best.method, "", labels=labels, score=score, bound=bound)
-    return _graded(answer, Status(int(best.status)), bool(best.optimal))
+    answer = SolveAnswer(best.method, quality="", labels=labels, score=score, bound=bound)
+    return _with_quality(answer, Status(int(best.status)), bool(best.optimal))
 
 
-def _by_search(question: Question, options: argparse.Namespace, progress: Progress) -> Answer:
-    def follow(best_so_far: Callable[[], Decoding]) -> None:
-        progress.best_so_far = lambda: (
-            _of_decoding(best) if (best := best_so_far()).score > -np.inf else None
-        )
+def _by_search(
+    question: SolveQuestion, options: argparse.Namespace, progress: SolveProgress
+) -> SolveAnswer:
+    """The best labelling that `decode` finds. Meanwhile `progress` can give the best so far."""
 
-    on_search.set(follow)
+    def follow(incumbent: Callable[[], Decoding]) -> None:
+        def best_so_far() -> SolveAnswer | None:
+            best = incumbent()
+            return _from_decoding(best) if best.score > -np.inf else None
+
+        progress.best_so_far = best_so_far
+
+    on_search.set(follow)  # `decode` calls this with a function that gives its best labelling yet
     best = decode(
         question.graph,
         question.potentials,
@@ -143,32 +197,48 @@ def _by_search(question: Question, options: argparse.Namespace, progress: Progre
         seconds=options.seconds,
         seed=options.seed,
     )
-    return _of_decoding(best)
+    return _from_decoding(best)
 
 
-def _by_buckets(question: Question) -> Answer:
-    found = mini_buckets(question.graph, question.potentials, question.evidence)
-    if found.status == Status.INFEASIBLE:
-        return Answer("mini-buckets", "infeasible")
-    marginals, bound = (
-        found.marginals[UNARY] if question.task == "marginals" else None,
-        float(found.bound),
-    )
-    return Answer(
-        "mini-buckets", "exact" if found.is_exact else "bounded", bound, marginals, bound=bound
-    )
+def _from_estimate(question: SolveQuestion, found: Estimate) -> SolveAnswer:
+    marginals = found.marginals[UNARY] if question.task == "marginals" else None
+    answer = SolveAnswer(found.method, "", found.log_partition, marginals, bound=float(found.bound))
+    return _with_quality(answer, Status(int(found.status)), bool(found.is_exact))
 
 
-def answer(options: argparse.Namespace, progress: Progress) -> Answer:
+def _by_estimate(
+    question: SolveQuestion, options: argparse.Namespace, progress: SolveProgress
+) -> SolveAnswer:
+    """ln Z and the marginals from `estimate`. Meanwhile `progress` can give the best so far."""
+
+    def follow(latest: Callable[[], Estimate | None]) -> None:
+        def best_so_far() -> SolveAnswer | None:
+            found = latest()
+            return _from_estimate(question, found) if found else None
+
+        progress.best_so_far = best_so_far
+
+    on_search.set(follow)  # `estimate` calls this with a function that gives its latest result
+    model = question.graph, question.potentials, question.evidence
+    found = estimate(*model, options.seconds, options.seed, max_bytes=options.max_memory * GIB)
+    return _from_estimate(question, found)
+
+
+def answer(options: argparse.Namespace, progress: SolveProgress) -> SolveAnswer:
+    """Read the question and answer it by `options.method`, keeping `progress` up to date.
+
+    The method "auto" tries exact elimination, and approximates only if that needs too much memory.
+    """
     question = progress.question = _read_question(options)
     if options.method == "buckets":
         progress.stage = "matching mini-buckets"
-        return _by_buckets(question)
+        model = question.graph, question.potentials, question.evidence
+        return _from_estimate(question, mini_buckets(*model))
     if options.method != "messages":
         try:
             progress.stage = "choosing an elimination order"
             model = question.graph, question.potentials, question.evidence
-            elimination = plan_elimination(*model, int(options.max_memory * 2**30), question.hidden)
+            elimination = plan_elimination(*model, int(options.max_memory * GIB), question.hidden)
             progress.stage = f"eliminating, at width {elimination.width}"
             return _by_elimination(question, elimination)
         except TooLargeError:
@@ -177,12 +247,8 @@ def answer(options: argparse.Namespace, progress: Progress) -> Answer:
     if question.task in ("map", "marginal-map"):
         progress.stage = "searching; Ctrl-C prints the best so far"
         return _by_search(question, options, progress)
-    progress.stage = "passing messages"
-    found = _by_messages(question, options)
-    if options.method == "auto" and found.bound is not None:
-        progress.best_so_far = lambda: replace(found, quality="interrupted")
-        with contextlib.suppress(TooLargeError):
-            progress.stage = "matching mini-buckets"
-            other = _by_buckets(question)
-            return other if other.bound is None or other.bound < found.bound else found
-    return found
+    if options.method == "messages":
+        progress.stage = "passing messages"
+        return _by_messages(question, options)
+    progress.stage = "estimating; Ctrl-C prints the best so far"
+    return _by_estimate(question, options, progress)

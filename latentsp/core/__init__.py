@@ -1,1 +1,1 @@
-"""What every folder needs: pytrees, statuses, semirings, safe arithmetic and padding."""
+"""What every folder needs: the glossary, pytrees, statuses, semirings and safe arithmetic."""

@@ -1,4 +1,4 @@
-"""Print a result briefly."""
+"""A short `repr` for the dataclasses that inference and training return."""
 
 from typing import Any
 
@@ -6,28 +6,37 @@ import jax
 import numpy as np
 
 from latentsp.core.arrays import is_concrete
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.status import Status
 
-OPAQUE = ("messages", "state")
-MAX_SHOWN = 12  # entries of an array
+OPAQUE_FIELDS = ("messages", "state")  # users only pass these back in, so they are not printed
+MAX_SHOWN = 12  # the size of the largest array that is printed in full
 
 
-class _Text(str):
+class _Unquoted(str):
+    """Text that is printed without quotes, even inside a dict or a tuple."""
+
     __repr__ = str.__str__
 
 
-def _brief(leaf: Any) -> Any:
+def _brief(leaf: HostOrDevice) -> object:
+    """One line of text for a concrete array. Any other leaf is returned as it is."""
     if not (hasattr(leaf, "shape") and is_concrete(leaf)):
         return leaf
     if leaf.size > MAX_SHOWN and leaf.ndim > 1:
-        return _Text(f"<array of shape {leaf.shape}>")
+        return _Unquoted(f"<array of shape {leaf.shape}>")
     text = np.array2string(np.asarray(leaf), precision=5, threshold=MAX_SHOWN, edgeitems=2)
-    return _Text(" ".join(text.split()))
+    return _Unquoted(" ".join(text.split()))
 
 
 def brief_repr(result: Any) -> str:
-    """A `__repr__` that names the status, shortens long arrays and leaves out what is opaque."""
-    fields = {k: jax.tree.map(_brief, v) for k, v in vars(result).items() if k not in OPAQUE}
+    """A `__repr__` for a dataclass with a `status`. It names the status and shortens arrays."""
+    fields = {
+        name: jax.tree.map(_brief, value)
+        for name, value in vars(result).items()
+        if name not in OPAQUE_FIELDS
+    }
     if is_concrete(result.status) and np.ndim(result.status) == 0:
         fields["status"] = Status(int(result.status)).name
-    return f"{type(result).__name__}({', '.join(f'{k}={v}' for k, v in fields.items())})"
+    listed = ", ".join(f"{name}={value}" for name, value in fields.items())
+    return f"{type(result).__name__}({listed})"

@@ -6,9 +6,14 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from latentsp.core.axes import PyTree
 
 T = TypeVar("T")
-CLASSES: list[type] = []  # that `pytree` has registered
+# Every class that `pytree` has registered, so that each can be registered with `jax.export` too.
+CLASSES: list[type] = []
 
 
 def static(**options: Any) -> Any:
@@ -23,18 +28,18 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def signature(tree: Any) -> tuple:
-    """The structure and shapes, which trees must share in order to share a program."""
+def signature(tree: PyTree) -> tuple:
+    """A tree's structure and its leaves' shapes. Trees that differ in these are compiled apart."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(np.shape(leaf) for leaf in leaves)
 
 
-def select(condition: Any, new: T, old: T) -> T:
-    """`jnp.where`, leaf by leaf. The condition is a scalar, or has one flag for each lane."""
+def select(condition: ArrayLike, new: T, old: T) -> T:
+    """`jnp.where`, leaf by leaf. The condition is a scalar, or a vector along every last axis."""
 
-    def choose(a: Any, b: Any) -> Any:
-        axes = range(jnp.ndim(a) - 1 if jnp.ndim(condition) else 0)
-        return jnp.where(jnp.expand_dims(condition, tuple(axes)), a, b)
+    def choose(if_true: Array, if_false: Array) -> Array:
+        leading_axes = range(jnp.ndim(if_true) - 1 if jnp.ndim(condition) else 0)
+        return jnp.where(jnp.expand_dims(condition, tuple(leading_axes)), if_true, if_false)
 
     return jax.tree.map(choose, new, old)
 

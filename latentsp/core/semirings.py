@@ -1,6 +1,9 @@
-"""The three arithmetics of a message, and numerics that keep -inf harmless.
+"""The three semirings in which messages are computed, and softmax functions that allow -inf.
 
-Arrays here are (rows, *states), with or without a last axis of lanes.
+A score of -inf forbids a state, and must not turn a value or a gradient into NaN. A *weight* is
+exp(score / t), at a temperature t ≥ 0. Arrays have a first axis of rows (nodes, factors or
+messages), then their states, and perhaps a last axis of lanes (problems that are solved side by
+side). A temperature has the shape (rows or 1,), or (rows or 1, lanes).
 """
 
 import functools
@@ -14,6 +17,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from latentsp.core.arrays import namespace, per_row
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.numerics import (
     epsilon,
     largest,
@@ -24,26 +28,44 @@ from latentsp.core.numerics import (
     summed,
 )
 
-# Temperature 0 is computed as this one: a maximum whose gradient is shared evenly among ties.
+# Temperature 0 is replaced by this one, which gives a maximum whose gradient is split evenly among
+# ties.
 NEARLY_ZERO = 1e-18
-MAX_STATES_IN_LANES = 32  # with more, maxima are quicker along the states, and with no lanes
-UNDERFLOW = -800.0  # its exponential is exactly 0 in float64 too
+# With more states than this, max-product on a chain is quicker vectorised along the states, one
+# example at a time, than along a last axis of examples.
+MAX_STATES_IN_LANES = 32
+# An exponent whose exp is exactly 0, even in float64. Lower ones are raised to it.
+UNDERFLOW = -800.0
 
 
-class Range(NamedTuple):
-    """What a floating type can hold. Logarithms are in units of the temperature."""
+class FloatLimits(NamedTuple):
+    """The limits of one floating type, for weights exp(score / t) whose largest is 1.
 
-    floor: float  # the least logarithm of a weight
-    trusted: float  # what lies at the floor is negligible beside this logarithm
-    doublings: int  # times 2 to this power, any two weights can be multiplied
-    least_total: float  # of weights, that can be divided by twice
-    lowest: float  # a score further below its factor's best could overflow, so it counts as -inf
+    Attributes:
+        floor: the lowest ln weight. A lower finite one is raised to this, so as not to underflow.
+        lowest_reliable: the lowest ln of a sum beside which weights at the floor are negligible.
+        doublings: weights are scaled by 2^doublings, so that the product of any two is in range.
+        least_total: the smallest sum of weights that can be divided by twice without overflow.
+        lowest: a score below this, relative to its factor's best, counts as -inf, because
+            arithmetic on it could overflow.
+    """
+
+    floor: float
+    lowest_reliable: float
+    doublings: int
+    least_total: float
+    lowest: float
 
 
-def range_of(like: Array) -> Range:
+def float_limits(like: Array) -> FloatLimits:
+    """The limits for this array's type: float32, or else float64."""
     if like.dtype.itemsize == 4:
-        return Range(-79.0, -60.0, 52, 1e-17, -1e32)
-    return Range(-690.0, -640.0, 490, 1e-150, -1e290)
+        return FloatLimits(
+            floor=-79.0, lowest_reliable=-60.0, doublings=52, least_total=1e-17, lowest=-1e32
+        )
+    return FloatLimits(
+        floor=-690.0, lowest_reliable=-640.0, doublings=490, least_total=1e-150, lowest=-1e290
+    )
 
 
 def finite(x: Array) -> Array:
@@ -51,45 +73,61 @@ def finite(x: Array) -> Array:
     return namespace(x).where(x == -jnp.inf, 0, x)
 
 
-def peak(x: Array, axis: int = 1) -> Array:
-    """The maximum as a constant to normalise by: 0 if everything is forbidden."""
+def peak(x: HostOrDevice, axis: int = 1) -> HostOrDevice:
+    """The maximum over an axis, which is kept, with no gradient. It is 0 if all scores are -inf."""
     return finite(largest(x, axis) if isinstance(x, Array) else x.max(axis, keepdims=True))
 
 
-def _usable(temperature: Array, like: Array) -> Array:
+def _positive_temperature(temperature: Array, like: Array) -> Array:
+    """The temperature with `NEARLY_ZERO` in place of 0, shaped to broadcast against `like`."""
     return per_row(jnp.where(temperature > 0, temperature, NEARLY_ZERO), like)
 
 
 def _exponents(x: Array, top: Array, t: Array, least: float = -jnp.inf) -> Array:
-    """(x - top) / t. Raised to about `least`, its derivative in t is finite even at x = -inf."""
-    # XLA may round x differently here than in `top`. A tiny t must not blow that difference up.
+    """(x - top) / t, where `top` is the maximum of x and t is positive.
+
+    Results below about `least` are raised to it, so that the derivative in t is finite at x = -inf.
+    """
+    # XLA may compute x twice, and round it differently here than it did for `top`. This bounds the
+    # difference, which dividing by a tiny t would blow up.
     rounding = 4 * epsilon(x) * (abs(top) + 1)
-    floor = least * t - 2 * rounding
+    floor = least * t - 2 * rounding  # low enough never to be taken for a tie
     gap = jnp.where(x - top > floor, x - top, floor) if least > -jnp.inf else x - top
+    # A score ties with the top if it is above it or, at a tiny t, within rounding of it. A tie's
+    # gap becomes exactly 0, but keeps its gradient.
     is_tie = gap > jnp.where(t < rounding / 16, -rounding, 0)
     return (gap - lax.stop_gradient(jnp.where(is_tie, gap, 0))) * (1 / t)
 
 
 def _weights(x: Array, top: Array, t: Array) -> Array:
+    """exp((x - top) / t), where `top` is the maximum of x."""
     return quick_exp(_exponents(x, top, t, UNDERFLOW))
 
 
 def _score_of(mass: Array, top: Array, t: Array) -> Array:
+    """top + t · ln mass, which undoes `_weights`. A mass of 0 gives -inf with a gradient of 0."""
     return jnp.where(mass == 0, -jnp.inf, top + t * jnp.log(jnp.where(mass == 0, 1, mass)))
 
 
 @functools.partial(jax.jit, static_argnums=2)  # traced once for each shape
 def softmax(x: Array, temperature: Array, axis: int = 1) -> tuple[Array, Array]:
-    """Probabilities ∝ exp(x / t), or 0 if all is forbidden; and `soft_maximum`."""
-    top, t = peak(x, axis), _usable(temperature, x)
+    """Probabilities ∝ exp(x / t) along an axis, and t · logsumexp(x / t) with that axis kept.
+
+    Where every score is -inf, the probabilities are all 0.
+    """
+    top, t = peak(x, axis), _positive_temperature(temperature, x)
     weights = _weights(x, top, t)
     mass = summed(weights, axis)
     return weights * (1 / jnp.where(mass > 0, mass, 1)), _score_of(mass, top, t)
 
 
 def softmax_over_first(x: Array, temperature: Array) -> tuple[Array, Array]:
-    """`softmax` for arrays whose states come first, without derivatives."""
-    top, t = finite(over_first(lax.max, x)), jnp.where(temperature > 0, temperature, NEARLY_ZERO)
+    """`softmax` over the first axis, which the second result drops. Do not differentiate it.
+
+    The temperature broadcasts against `x[0]`.
+    """
+    top = finite(over_first(lax.max, x))
+    t = jnp.where(temperature > 0, temperature, NEARLY_ZERO)
     weights = scaled_exp(_exponents(x, top[None], t[None]), 0, None)
     mass = over_first(lax.add, weights)
     return weights * (1 / jnp.where(mass > 0, mass, 1))[None], _score_of(mass, top, t)
@@ -97,7 +135,7 @@ def softmax_over_first(x: Array, temperature: Array) -> tuple[Array, Array]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _soft_maximum(x: Array, temperature: Array, axis: int) -> Array:
-    top, t = peak(x, axis), _usable(temperature, x)
+    top, t = peak(x, axis), _positive_temperature(temperature, x)
     return _score_of(sum_of_exponentials(_weights(x, top, t), axis), top, t)
 
 
@@ -109,40 +147,50 @@ def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
 
 @functools.partial(soft_maximum.defjvp, symbolic_zeros=True)
 def _soft_maximum_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The derivative is the probabilities in x, and their entropy in t."""
-    (x, t), (dx, dt), slope = primals, tangents, None
+    """The derivative in x is the softmax p, and the derivative in a positive t is p's entropy."""
+    (x, t), (dx, dt) = primals, tangents
     p, value = softmax(x, t, axis)
+    tangent = None
     if not isinstance(dx, SymbolicZero):
-        slope = (p * dx).sum(axis, keepdims=True)
+        tangent = (p * dx).sum(axis, keepdims=True)
     if not isinstance(dt, SymbolicZero):
-        spread = -summed(p * jnp.log(jnp.where(p > 0, p, 1)), axis)
-        warming = spread * per_row(jnp.where(t > 0, dt, 0), x)
-        slope = warming if slope is None else slope + warming
-    assert slope is not None
-    return value, slope
+        entropy_of_p = -summed(p * jnp.log(jnp.where(p > 0, p, 1)), axis)
+        from_t = entropy_of_p * per_row(jnp.where(t > 0, dt, 0), x)
+        tangent = from_t if tangent is None else tangent + from_t
+    assert tangent is not None
+    return value, tangent
 
 
 def through_weights(linear: Callable[[Array], Array], x: Array, temperature: Array) -> Array:
-    """t · log linear(exp(x / t)), with one shift for all states, so small results underflow."""
-    top, t = peak(x), _usable(temperature, x)
+    """t · ln linear(exp(x / t)), for a linear map of the weights along axis 1.
+
+    Each row is shifted by its maximum alone, so a result far below that underflows to -inf.
+    """
+    top, t = peak(x), _positive_temperature(temperature, x)
     return _score_of(linear(_weights(x, top, t)), top, t)
 
 
 @jax.jit
 def log_softmax(x: Array, temperature: Array) -> Array:
-    """The logarithm of `softmax`, which stays finite where that underflows."""
-    top, t, is_possible = peak(x), _usable(temperature, x), x > -jnp.inf
+    """ln of the probabilities ∝ exp(x / t) on axis 1. It is finite even where they underflow."""
+    top, t, is_possible = peak(x), _positive_temperature(temperature, x), x > -jnp.inf
     mass = summed(_weights(x, top, t))
     exponents = _exponents(jnp.where(is_possible, x, top), top, t)
     return jnp.where(is_possible, exponents - jnp.log(jnp.where(mass > 0, mass, 1)), -jnp.inf)
 
 
 def entropy(log_p: Array) -> Array:
+    """-Σ p ln p over axis 1, which is dropped. A state with p = 0 adds nothing."""
     return -summed(quick_exp(log_p) * finite(log_p))[:, 0]
 
 
 class Semiring:
-    """How scores combine: `times` along one labelling, and `plus` or `total` across labellings."""
+    """How values combine: by `times` within one labelling, and by `plus` across labellings.
+
+    Code that uses only these operations computes sums in one semiring and maxima in another.
+    `zero` is the value of a forbidden state, and `one` leaves a product unchanged. This base class
+    has the operations for scores, which multiply by being added.
+    """
 
     zero, one = -jnp.inf, 0.0
 
@@ -150,22 +198,24 @@ class Semiring:
         return a + b
 
     def plus(self, *terms: Array) -> Array:
+        """The semiring's sum of the arrays, element by element."""
         raise NotImplementedError
 
     def total(self, x: Array, axis: int) -> Array:
+        """The semiring's sum along an axis, which is dropped. `axis` must be 1 or more."""
         raise NotImplementedError
 
     def over(self, a: Array, b: Array) -> Array:
-        """The inverse of `times`, unless `b` is `zero`."""
+        """a divided by b: the inverse of `times`, provided that b is not `zero`."""
         return a - finite(b)
 
     def through(self, vector: Array, matrix: Array) -> Array:
-        """The product of a (states, lanes) vector and a (states, states, lanes) matrix."""
+        """In each lane, a (states, lanes) vector times a (states, states, lanes) matrix."""
         return self.total(self.times(vector[:, None], matrix)[None], 1)[0]
 
 
 class Probabilities(Semiring):
-    """Sum-product on exponentiated scores: fastest, but of limited range."""
+    """Sum-product on exponentiated scores. It is the fastest, but its values can underflow."""
 
     zero, one = 0.0, 1.0
 
@@ -184,11 +234,12 @@ class Probabilities(Semiring):
     def through(self, vector: Array, matrix: Array) -> Array:
         if matrix.shape[-1] > 1:
             return super().through(vector, matrix)
+        # One matrix serves every lane, so this is an ordinary matrix product.
         return jnp.dot(matrix[..., 0].T, vector, precision="highest")
 
 
 class MaxPlus(Semiring):
-    """Max-product on scores: temperature 0."""
+    """Max-product on scores, which is the limit at temperature 0. The sum is a maximum."""
 
     def plus(self, *terms: Array) -> Array:
         return functools.reduce(jnp.maximum, terms)
@@ -199,26 +250,29 @@ class MaxPlus(Semiring):
     def through(self, vector: Array, matrix: Array) -> Array:
         if len(vector) <= MAX_STATES_IN_LANES:
             return super().through(vector, matrix)
+        # With this many states, callers must pass a single lane.
         return (vector[:, None, 0] + matrix[..., 0]).max(0)[:, None]
 
 
 @dataclass(frozen=True)
 class LogDomain(Semiring):
-    """Sum-product on scores, at any temperature from 0 up."""
+    """Sum-product on scores, at any temperature t ≥ 0. The sum is t · logsumexp(x / t)."""
 
-    temperature: Array  # (rows or 1, *lanes)
+    temperature: Array  # (rows or 1,) or (rows or 1, lanes); operands have their rows on axis 0
 
     def plus(self, *terms: Array) -> Array:
         top = finite(lax.stop_gradient(functools.reduce(jnp.maximum, terms)))
-        t = _usable(self.temperature, top)
-        return _score_of(functools.reduce(jnp.add, (_weights(x, top, t) for x in terms)), top, t)
+        t = _positive_temperature(self.temperature, top)
+        mass = functools.reduce(jnp.add, (_weights(x, top, t) for x in terms))
+        return _score_of(mass, top, t)
 
     def total(self, x: Array, axis: int) -> Array:
         return soft_maximum(x, self.temperature, axis).squeeze(axis)
 
 
 def shifted(ring: Semiring, x: Array, by: int) -> Array:
-    """Entry k along axis 1 becomes x[k - by], or the ring's zero where there is none."""
+    """Shift x along axis 1, so that index k holds x[:, k - by], or `ring.zero` if out of range."""
     by = max(-x.shape[1], min(by, x.shape[1]))
+    # Pad one end of axis 1, and crop the other by as much.
     changes = [(0, 0, 0), (by, -by, 0), *[(0, 0, 0)] * (x.ndim - 2)]
     return lax.pad(x, jnp.array(ring.zero, x.dtype), changes)

@@ -1,4 +1,9 @@
-"""What went wrong, as a value that survives `jit`."""
+"""Report what went wrong as an integer in the result, because compiled code cannot raise.
+
+Outside `jit`, `report` turns that integer into an exception or a warning.
+
+A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
+"""
 
 import enum
 import functools
@@ -7,14 +12,13 @@ import os
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from latentsp.core.arrays import is_concrete, namespace
-from latentsp.core.axes import HostOrDevice
+from latentsp.core.axes import HostOrDevice, PyTree
 
 
 class Status(enum.IntEnum):
@@ -35,7 +39,7 @@ class Status(enum.IntEnum):
         BAD_LABELS: a label is out of range, `Shares` cannot be met, or training has no label.
         BAD_SETTING: an option, such as the temperature, is out of range.
         DIVERGED: the training objective ended far above its start.
-        advice: a member's explanation, and what to try.
+        advice: for each status, a text that explains it and says what to try.
 
     >>> import latentsp as lsp
     >>> lsp.Status(int(lsp.infer(lsp.chain(3, 2), {}).status)).advice
@@ -96,38 +100,46 @@ class StatusWarning(UserWarning):
 
 
 def flag(condition: ArrayLike, status: Status) -> HostOrDevice:
-    """`status` where `condition` holds. Combine flags with `worst`."""
+    """`status` where `condition` holds, and OK elsewhere. Combine such flags with `worst`."""
     return namespace(condition).where(condition, np.int32(status), np.int32(Status.OK))
 
 
 def worst(*statuses: HostOrDevice) -> HostOrDevice:
+    """The status with the highest number, which is the one to report when several apply."""
     return functools.reduce(namespace(statuses).maximum, statuses)
 
 
 def is_bad_input(status: HostOrDevice) -> HostOrDevice:
+    """Whether the status is BAD_SCORES, BAD_LABELS or BAD_SETTING."""
     return (status >= int(Status.BAD_SCORES)) & (status <= int(Status.BAD_SETTING))
 
 
-def poison(status: HostOrDevice, values: Any) -> Any:
-    """NaN in place of whatever was computed from bad input, and in its gradient."""
+def nan_on_bad_input(status: HostOrDevice, values: PyTree) -> PyTree:
+    """Turn the values into NaN if the status says that they were computed from bad input."""
     if is_concrete(status) and not is_bad_input(status):
         return values
-    factor = namespace(status).where(is_bad_input(status), np.nan, 1)
-    return jax.tree.map(lambda x: x * factor.astype(x.dtype), values)
+    # Multiplying makes the gradient NaN too, where selecting would make it 0.
+    nan_or_one = namespace(status).where(is_bad_input(status), np.nan, 1)
+    return jax.tree.map(lambda x: x * nan_or_one.astype(x.dtype), values)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the line that called the library, however deep inside it we are."""
+    """Issue a warning that points at the nearest caller outside this package."""
     package = str(Path(__file__).parents[1]) + os.sep
     frames = traceback.walk_stack(inspect.currentframe())
-    outside = (
-        n for n, (f, _) in enumerate(frames, 1) if not f.f_code.co_filename.startswith(package)
+    levels_outside = (
+        level
+        for level, (frame, _) in enumerate(frames, 1)
+        if not frame.f_code.co_filename.startswith(package)
     )
-    warnings.warn(message, category, stacklevel=next(outside, 1))
+    warnings.warn(message, category, stacklevel=next(levels_outside, 1))
 
 
 def report(status: ArrayLike, where: str) -> None:
-    """Raise for a bad value and warn for any other trouble, unless the status is traced."""
+    """Raise a `ValueError` for bad input, and warn of any other failure. Do nothing if traced.
+
+    Of an array of statuses, the worst is reported. `where` names the call, and starts the message.
+    """
     if not is_concrete(status):
         return
     outcome = Status(int(np.asarray(status).max(initial=0)))

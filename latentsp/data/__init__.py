@@ -1,1 +1,1 @@
-"""Examples: data sets, buckets, minibatches, chunks and shards."""
+"""Data sets: check, pad and stack examples, and cut them into minibatches, chunks and shards."""

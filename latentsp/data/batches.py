@@ -1,7 +1,8 @@
 """How a data set holds its examples.
 
-A *batch* holds examples whose inputs have one shape; the model is mapped over each. A *bucket*
-holds batches whose graphs are padded to one shape; inference is mapped over each.
+A data set is a tuple of buckets. A *bucket* holds examples whose graphs are padded to one shape, so
+that one `vmap` runs inference on them all. Within a bucket, a *batch* holds the examples whose
+inputs have one shape, so that one `vmap` runs the user's model on them all.
 """
 
 from collections.abc import Callable
@@ -14,19 +15,25 @@ import jax.numpy as jnp
 from latentsp.core.axes import Axes, HostOrDevice
 from latentsp.core.pytree import pytree, static
 from latentsp.graphs.graph import Graph
+from latentsp.model.evidence import CheckedLabel
+from latentsp.model.shares import Shares
+
+ModelInputs = Any  # a pytree of arrays for the user's model, of one example or of several
 
 
 @pytree
 class Batch:
-    """Every array has a leading axis of examples."""
+    """Examples of one shape, stacked. Every array has a leading axis of examples."""
 
-    inputs: Any
-    labels: HostOrDevice | None
-    weights: HostOrDevice
-    ids: HostOrDevice  # each example's place in the data set
-    graph_ids: HostOrDevice  # and its graph's place in the bucket
-    shapes: tuple[tuple[str, Axes], ...] = static()  # of the potentials that the model returns
-    is_padded: bool = static(default=False)  # by the caller, so the potentials may be smaller
+    inputs: ModelInputs
+    labels: CheckedLabel  # None in a data set without labels
+    weights: HostOrDevice  # how much each example counts in the objective
+    ids: HostOrDevice  # each example's index in the data set
+    graph_ids: HostOrDevice  # the index of each example's graph in the bucket
+    shapes: tuple[tuple[str, Axes], ...] = static()  # by key, of one example's potentials
+    # Whether the user padded the graphs. The model may then return less than `shapes`.
+    is_padded: bool = static(default=False)
+    sizes: HostOrDevice | None = None  # how much each variable counts in the data set's `shares`
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,15 +41,19 @@ class Batch:
 
 @pytree
 class Bucket:
+    """Batches whose graphs are padded to one shape."""
+
     graphs: Graph  # one graph, or with `is_stacked` a leading axis of distinct graphs
-    sizes: HostOrDevice  # the variables in each of them, before the bucket padded it
+    sizes: HostOrDevice  # each graph's number of variables, before the bucket padded it
     batches: tuple[Batch, ...]
     is_stacked: bool = static()
-    is_complete: bool = static()  # every variable has a single label
+    is_complete: bool = static()  # whether every variable of every example has a single label
 
-    def graph(self, index: Any) -> Graph:
+    def graph(self, index: int | HostOrDevice) -> Graph:
+        """The padded graph of the examples whose `graph_ids` is `index`."""
         if not self.is_stacked:
             return self.graphs
+        # A traced index cannot index NumPy arrays.
         graphs = self.graphs if isinstance(index, int) else jax.tree.map(jnp.asarray, self.graphs)
         return jax.tree.map(lambda x: x[index], graphs)
 
@@ -60,6 +71,9 @@ class Dataset:
     """
 
     buckets: tuple[Bucket, ...]
+    # Bounds on the fraction of all the examples' variables in each state. Only `at_least` and
+    # `at_most` are set; the variables' sizes are in the batches.
+    shares: Shares | None = None
 
     def __len__(self) -> int:
         return sum(len(batch) for bucket in self.buckets for batch in bucket.batches)
@@ -68,26 +82,32 @@ class Dataset:
         return f"Dataset(examples={len(self)}, buckets={len(self.buckets)})"
 
 
-def check_dataset(data: Any) -> None:
+def check_dataset(data: object) -> None:
     if not isinstance(data, Dataset):
         raise TypeError(f"expected a data set made by latentsp.dataset; got {type(data).__name__}")
 
 
 def map_batches(function: Callable[..., Any], data: Dataset, *trees: Any) -> tuple[tuple, ...]:
-    """`function(bucket, batch, ...)` for each batch, nested like the data set, as `trees` are."""
+    """Call `function(bucket, batch, *items)` for each batch, with its item from each of `trees`.
+
+    The trees and the result are nested like the data set: `tree[bucket index][batch index]`.
+    """
     return tuple(
-        tuple(function(bucket, *items) for items in zip(bucket.batches, *own, strict=True))
-        for bucket, *own in zip(data.buckets, *trees, strict=True)
+        tuple(function(bucket, *items) for items in zip(bucket.batches, *subtrees, strict=True))
+        for bucket, *subtrees in zip(data.buckets, *trees, strict=True)
     )
 
 
 def with_batches(
-    data: Dataset, batches: tuple[tuple, ...], graphs: Callable = lambda g: g
+    data: Dataset, batches: tuple[tuple, ...], common: Callable = lambda x: x
 ) -> Dataset:
+    """The data set with other batches, which are nested as `map_batches` returns them.
+
+    `common` is applied to the parts that have no axis of examples: graphs, their sizes and bounds.
+    """
     pairs = zip(data.buckets, batches, strict=True)
-    return Dataset(
-        tuple(
-            replace(bucket, graphs=graphs(bucket.graphs), sizes=graphs(bucket.sizes), batches=own)
-            for bucket, own in pairs
-        )
+    buckets = (
+        replace(bucket, graphs=common(bucket.graphs), sizes=common(bucket.sizes), batches=new)
+        for bucket, new in pairs
     )
+    return Dataset(tuple(buckets), data.shares and common(data.shares))

@@ -1,41 +1,59 @@
-"""Stack examples by shape, and pad them in buckets of similar size."""
+"""Sort examples into buckets of similar size, and pad and stack them.
+
+A *bucket* holds examples whose graphs are padded to one shape, and costs one compilation of
+inference. Within it, a *batch* stacks the examples whose inputs have one shape.
+
+A graph's *skeleton* is its index arrays, without names or scores.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from latentsp.core.arrays import is_concrete, resize
-from latentsp.core.axes import HostOrDevice
-from latentsp.core.ladder import power_of_two
+from latentsp.core.axes import Axes, HostOrDevice
 from latentsp.core.pytree import signature
-from latentsp.data.batches import Batch, Bucket
-from latentsp.graphs.graph import Graph
+from latentsp.core.sizes import power_of_two
+from latentsp.data.batches import Batch, Bucket, ModelInputs
+from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
 from latentsp.graphs.padding import pad_graphs
-from latentsp.model.evidence import pad_labels
-from latentsp.model.shares import Shares
+from latentsp.model.evidence import CheckedLabel, is_plain, pad_labels
 
 # Compiling one more bucket takes about as long as training on this many table entries of padding.
 BUCKET_COST = 20_000_000
+# A cap on one example's table entries. The tables of high-arity factors, which are never written
+# out, could otherwise count for more than a float can hold.
+MAX_WORK = 2**40
 
 
-class Example(NamedTuple):
-    id: int
+class CheckedExample(NamedTuple):
+    """One example of a data set, before it is padded and stacked."""
+
+    id: int  # its index in the data set
     graph: Graph
-    inputs: Any
-    labels: Any
+    inputs: ModelInputs
+    labels: CheckedLabel
+    sizes: HostOrDevice | None = None  # how much each variable counts in the data set's `shares`
+
+
+SameShape = list[CheckedExample]  # examples whose graphs and inputs agree in their shapes
 
 
 def into_buckets(
-    examples: list[Example], weights: HostOrDevice, pad_inputs: bool
+    examples: list[CheckedExample], weights: HostOrDevice, pad_inputs: bool
 ) -> tuple[Bucket, ...]:
-    """Graphs of one kind may share a bucket, and examples of one shape share a batch."""
-    kinds: dict[Any, dict[Any, list[Example]]] = {}
-    described: dict[int, Any] = {}
+    """Sort examples by their kind of graph and then by shape, and make buckets of each kind.
+
+    Graphs are of one kind if they agree in their states, in the names and arities of their groups
+    of factors, and in the properties that decide which algorithm solves them.
+    """
+    kinds: dict[Hashable, dict[Hashable, SameShape]] = {}
+    described: dict[int, tuple] = {}  # each graph's kind and shapes, computed once
     for example in examples:
         if id(graph := example.graph) not in described:
             arities = tuple((name, group.arity) for name, group in graph.groups.items())
@@ -49,25 +67,31 @@ def into_buckets(
     return tuple(_bucket(part, weights, pad_inputs) for part in parts)
 
 
-def _partition(groups: list[list[Example]]) -> list[list[list[Example]]]:
-    """Cut the groups, sorted by size, into the buckets cheapest to pad and compile."""
+def _partition(by_shape: list[SameShape]) -> list[list[SameShape]]:
+    """Sort the shapes by size, and cut that list into buckets by dynamic programming.
 
-    def work(group: list[Example]) -> int:
-        graph = group[0].graph
+    A bucket costs one compilation, plus the work of its largest shape for each of its examples.
+    """
+
+    def work(examples: SameShape) -> int:
+        """The table entries of one of these examples."""
+        graph = examples[0].graph
         if graph.is_junction_tree and (cliques := graph.skeleton.cliques) is not None:
             return cliques.num_entries
-        return min(sum(map(math.prod, graph.shapes.values())), 2**40)
+        return min(sum(map(math.prod, graph.shapes.values())), MAX_WORK)
 
-    groups = sorted(groups, key=work)
-    before = np.cumsum([0, *map(len, groups)])
-    costs, starts = np.zeros(len(groups) + 1), [0]
-    for end, group in enumerate(groups, 1):
-        options = costs[:end] + BUCKET_COST + float(work(group)) * (before[end] - before[:end])
+    by_shape = sorted(by_shape, key=work)
+    num_before = np.cumsum([0, *map(len, by_shape)])
+    # The best cut of the first `end` shapes has `costs[end]`, and a last bucket from `starts[end]`.
+    costs, starts = np.zeros(len(by_shape) + 1), [0]
+    for end, largest in enumerate(by_shape, 1):
+        num_examples = num_before[end] - num_before[:end]  # in the last bucket, for each start
+        options = costs[:end] + BUCKET_COST + float(work(largest)) * num_examples
         costs[end] = options.min()
         starts.append(int(options.argmin()))
-    parts, end = [], len(groups)
+    parts, end = [], len(by_shape)
     while end:
-        parts.append(groups[starts[end] : end])
+        parts.append(by_shape[starts[end] : end])
         end = starts[end]
     return parts[::-1]
 
@@ -86,39 +110,56 @@ def _stack(arrays: Sequence[HostOrDevice]) -> HostOrDevice:
     return stacked
 
 
-def _is_complete(example: Example) -> bool:
+def _is_complete(example: CheckedExample) -> bool:
+    """Whether it is known that states or a mask give every variable exactly one state."""
     if example.labels is None or not is_concrete(example.labels, example.graph.num_states):
         return False
-    if isinstance(example.labels, Shares):
+    if not is_plain(example.labels):
         return False
     single = example.labels >= 0 if example.labels.ndim == 1 else example.labels.sum(1) == 1
-    return bool(np.all(single | (example.graph.num_states == 0)))
+    return bool(np.all(single | (example.graph.num_states == 0)))  # padding needs no label
 
 
-def _bucket(groups: list[list[Example]], weights: HostOrDevice, pad_inputs: bool) -> Bucket:
-    everyone = [example for group in groups for example in group]
-    distinct = {id(example.graph): example.graph for example in everyone}
-    place = {key: index for index, key in enumerate(distinct)}
+def _batch(
+    examples: list[CheckedExample],
+    shapes: dict[str, Axes],
+    weights: HostOrDevice,
+    graph_index: dict[int, int],
+) -> Batch:
+    """Stack examples, with their labels padded to a graph that has these `shapes`.
+
+    `weights` are the whole data set's. `graph_index` maps `id(graph)` to its index in the bucket.
+    """
+    ids = np.array([example.id for example in examples], np.int32)
+    inputs = jax.tree.map(lambda *x: _stack(x), *(example.inputs for example in examples))
+    labels = None
+    if examples[0].labels is not None:
+        padded_labels = (pad_labels(example.labels, shapes) for example in examples)
+        labels = jax.tree.map(lambda *x: _stack(x), *padded_labels)
+    graph_ids = np.array([graph_index[id(example.graph)] for example in examples], np.int32)
+    is_padded = any(example.graph.is_one_of_many for example in examples)  # by the user
+    sizes = None
+    if examples[0].sizes is not None:
+        sizes = _stack([resize(example.sizes, shapes[UNARY][:1]) for example in examples])
+    items = tuple(shapes.items())
+    return Batch(inputs, labels, weights[ids], ids, graph_ids, items, is_padded, sizes)
+
+
+def _bucket(by_shape: list[SameShape], weights: HostOrDevice, pad_inputs: bool) -> Bucket:
+    """Pad the graphs to one shape. Each shape is a batch; with `pad_inputs` they are all one."""
+    examples = [example for same in by_shape for example in same]
+    distinct = {id(example.graph): example.graph for example in examples}
+    graph_index = {key: index for index, key in enumerate(distinct)}
     padded = pad_graphs(distinct.values())
-    batches = []
-    for group in [everyone] if pad_inputs else groups:
-        shapes = (padded[0] if pad_inputs else group[0].graph).shapes
-        ids = np.array([example.id for example in group], np.int32)
-        inputs = jax.tree.map(lambda *x: _stack(x), *(example.inputs for example in group))
-        labels = None
-        if group[0].labels is not None:
-            labels = jax.tree.map(
-                lambda *x: _stack(x), *(pad_labels(e.labels, shapes) for e in group)
-            )
-        graph_ids = np.array([place[id(example.graph)] for example in group], np.int32)
-        is_padded = any(example.graph.is_one_of_many for example in group)
-        batches.append(
-            Batch(inputs, labels, weights[ids], ids, graph_ids, tuple(shapes.items()), is_padded)
-        )
-    # Rounding the number of graphs up lets similar data sets share a compilation.
-    spare = min(len(everyone), power_of_two(len(padded))) - len(padded)
+    if pad_inputs:
+        batches = [_batch(examples, padded[0].shapes, weights, graph_index)]
+    else:
+        batches = [_batch(same, same[0].graph.shapes, weights, graph_index) for same in by_shape]
+    # Unused copies of the first graph round the number of graphs up to a power of two, which lets
+    # similar data sets share a compilation.
+    spare = min(len(examples), power_of_two(len(padded))) - len(padded)
     graphs, is_stacked = padded[0], len(padded) > 1
     if is_stacked:
         graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded)
     sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
-    return Bucket(graphs, sizes, tuple(batches), is_stacked, all(map(_is_complete, everyone)))
+    return Bucket(graphs, sizes, tuple(batches), is_stacked, all(map(_is_complete, examples)))

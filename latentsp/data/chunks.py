@@ -1,7 +1,7 @@
-"""Data sets that are read a piece at a time."""
+"""Data sets that are too large for memory, and are read in *chunks* of examples of one shape."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from latentsp.core.containers import by_position
 from latentsp.core.pytree import signature
-from latentsp.data.batches import Dataset, map_batches, with_batches
+from latentsp.data.batches import Dataset, ModelInputs, map_batches, with_batches
 from latentsp.data.dataset import (
     check_lengths,
     check_weights,
@@ -18,6 +18,14 @@ from latentsp.data.dataset import (
     example_labels,
 )
 from latentsp.graphs.graph import Graph
+from latentsp.model.evidence import GivenLabel
+
+# A chunk aims at this fraction of `max_bytes`, because memory that earlier chunks have freed does
+# not return to the system at once.
+TARGET_FRACTION = 1 / 4
+TOLERATED_EXCESS = 1.2  # a chunk may need this multiple of the target, to spare another trial
+FIRST_TRIAL_SIZE = 4  # examples; few, since the trial is loaded before its cost is known
+MAX_TRIALS = 8  # of a chunk size for one shape, each of which costs a compilation
 
 
 @dataclass(frozen=True)
@@ -25,44 +33,51 @@ class Chunked:
     """A data set that is never in memory at once. Build one with `chunked`."""
 
     graphs: Graph | Sequence[Graph]
-    inputs: Any
-    labels: Any
+    inputs: ModelInputs  # of all the examples, unread and unchecked
+    labels: GivenLabel  # of all the examples, unread and unchecked
     weights: np.ndarray
     max_bytes: int
-    groups: list[np.ndarray]  # the examples of each shape
+    groups: list[np.ndarray]  # for each shape of example, the indices of the examples that have it
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def load(self, ids: np.ndarray, size: int) -> Dataset:
-        """These examples, filled up to `size` with weightless repeats to keep one compilation."""
+        """Read the examples `ids` as a data set of `size` examples.
+
+        The last one is repeated with weight 0, so that a short chunk needs no new compilation.
+        """
         filled = np.pad(ids, (0, size - len(ids)), "edge").tolist()
         graphs = self.graphs if isinstance(self.graphs, Graph) else [self.graphs[i] for i in filled]
         inputs = [example_input(self.inputs, i) for i in filled]
         weights = np.pad(self.weights[ids], (0, size - len(ids)))
         try:
-            data = dataset(
-                graphs, inputs, [example_labels(self.labels, i) for i in filled], weights
-            )
+            labels = [example_labels(self.labels, i) for i in filled]
+            data = dataset(graphs, inputs, labels, weights)
         except ValueError as error:
             raise ValueError(
                 f"in the chunk that starts at example {ids[0]}, counting examples of its shape: "
                 f"{error}"
             ) from None
-        # With its own number, an example gets the random keys that it would get in memory.
-        numbers = np.array(filled, np.int32)
-        return with_batches(data, map_batches(lambda _, x: replace(x, ids=numbers[x.ids]), data))
+        # Random keys are derived from an example's id. With its index in the whole data set as
+        # that id, an example gets the keys that it would get if all were in memory.
+        indices = np.array(filled, np.int32)
+        return with_batches(data, map_batches(lambda _, x: replace(x, ids=indices[x.ids]), data))
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
-        """The chunk size for each shape, from what the compiler says that a chunk needs."""
-        aim = self.max_bytes / 4  # freed memory does not return to the system at once
+        """The number of examples in a chunk, for each shape of example.
+
+        `bytes_needed` asks the compiler about a trial chunk, whose size is then scaled to fit.
+        """
+        target = self.max_bytes * TARGET_FRACTION
         sizes = []
         for ids in self.groups:
-            size = min(len(ids), 4)
-            for attempt in range(8):
+            size = min(len(ids), FIRST_TRIAL_SIZE)
+            for trial in range(MAX_TRIALS):
                 needed = bytes_needed(self.load(ids[:size], size))
-                fitting = min(len(ids), math.floor(size * aim / needed))
-                if needed <= 1.2 * aim and (attempt or fitting <= size):
+                fitting = min(len(ids), math.floor(size * target / needed))
+                # The first trial is small, and is kept only if no more examples would fit.
+                if needed <= TOLERATED_EXCESS * target and (trial > 0 or fitting <= size):
                     break
                 if size == 1 and needed > self.max_bytes:
                     raise ValueError(
@@ -74,6 +89,7 @@ class Chunked:
         return sizes
 
     def read(self, sizes: list[int]) -> Iterator[Dataset]:
+        """Load every chunk in turn, with the sizes that `plan` chose."""
         for ids, size in zip(self.groups, sizes, strict=True):
             for start in range(0, len(ids), size):
                 yield self.load(ids[start : start + size], size)
@@ -81,15 +97,15 @@ class Chunked:
 
 def chunked(
     graphs: Graph | Sequence[Graph],
-    inputs: Any,
-    labels: Any,
+    inputs: ModelInputs,
+    labels: GivenLabel,
     weights: Any = None,
     *,
     max_bytes: int,
 ) -> Chunked:
     """A training set too large for memory: `train` sums the full gradient over chunks of it.
 
-    Messages start afresh at each visit, and examples are checked when they are read.
+    Messages start afresh each time a chunk is read, and examples are checked only then.
 
     Args:
         graphs, inputs, labels, weights: as for `dataset`. The first three are only indexed, so they
@@ -114,13 +130,13 @@ def chunked(
     size = check_lengths(graphs, inputs, labels, weights)
     if not max_bytes > 0:
         raise ValueError(f"max_bytes must be positive; got {max_bytes}")
-    groups: dict[Any, Any] = {}
+    by_shape: dict[Hashable, list[int]] = {}
     if isinstance(graphs, Graph) and not isinstance(inputs, Sequence):
-        groups[None] = range(size)
+        members = [np.arange(size)]  # the rows of arrays have one shape, so none need be read
     else:
         for index in range(size):
             graph = graphs if isinstance(graphs, Graph) else graphs[index]
             shapes = tuple(graph.shapes.items()), signature(example_input(inputs, index))
-            groups.setdefault(shapes, []).append(index)
-    members = [np.array(ids) for ids in groups.values()]
+            by_shape.setdefault(shapes, []).append(index)
+        members = [np.array(ids) for ids in by_shape.values()]
     return Chunked(graphs, inputs, labels, check_weights(weights, size), max_bytes, members)

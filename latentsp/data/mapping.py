@@ -1,4 +1,8 @@
-"""Map the model over each batch of a bucket, and inference over the whole bucket."""
+"""Map the user's model over each batch of a bucket, and inference over the whole bucket.
+
+The examples of a *batch* have inputs of one shape. A *bucket* holds batches whose graphs are padded
+to one shape, so their potentials can be padded and joined once the model has run.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from latentsp.data.batches import Batch, Bucket
+from latentsp.data.batches import Batch, Bucket, ModelInputs
 from latentsp.graphs.graph import Graph
-from latentsp.model.potentials import conform, filled_up, pad_checked
+from latentsp.model.potentials import Checked, check_against_shapes, pad_checked, pad_unchecked
 
-ModelFunction = Callable[..., Any]
+ModelFunction = Callable[..., Any]  # the user's `model(params, inputs)`, which gives potentials
 BATCH = "batch"  # the name of the axis of examples, over which BatchNorm can average
 
 
@@ -26,16 +30,19 @@ def takes_key(model: ModelFunction) -> bool:
 
 
 def call_model(
-    model: ModelFunction, params: Any, inputs: Any, key: Array | None
+    model: ModelFunction, params: Any, inputs: ModelInputs, key: Array | None
 ) -> tuple[Any, Any]:
-    """A model returns potentials, or those and its new running statistics."""
+    """The model's potentials, and its new running statistics, or None if it returns none."""
     output = model(params, inputs, **({"key": key} if takes_key(model) else {}))
     is_pair = isinstance(output, tuple) and len(output) == 2 and isinstance(output[0], Mapping)
     return output if is_pair else (output, None)
 
 
 def _concatenate(*parts: Array) -> Array:
-    """Join batches. Where some share a table among their factors and others do not, none does."""
+    """Join the batches' arrays along their axis of examples.
+
+    If one batch has a table for each factor, another batch's shared table is broadcast to match.
+    """
     full = max((part.shape[1:] for part in parts), key=len)
     spread = (part if part.ndim > len(full) else part[:, None] for part in parts)
     return jnp.concatenate([jnp.broadcast_to(part, (len(part), *full)) for part in spread])
@@ -50,45 +57,58 @@ def map_bucket(
     prepare: Callable[[Batch, Any, Any], Any],
     finish: Callable[[Graph, dict, Any], Any],
 ) -> list[Any]:
-    """For each batch, the stacked `finish(graph, potentials, prepare(example, carried, state))`.
+    """Run the model and then `finish` on every example, and return each batch's stacked results.
 
-    `prepare` sees one example of a batch, its slice of `carried`, and any state that the model
-    returned. It returns values in the bucket's shapes.
+    Args:
+        bucket, model, params: the examples, and the model that gives their potentials.
+        key: a random key for the model, from which each example derives its own; or None.
+        carried: for each batch, a pytree with a leading axis of examples, such as their messages.
+        prepare: `prepare(example, its slice of carried, the model's new running statistics)` runs
+            batch by batch. It must pad what it returns to the shapes of the bucket's graphs.
+        finish: `finish(padded graph, padded potentials, result of prepare)` runs in one `vmap`
+            over the whole bucket, and so is compiled once.
     """
     padded = bucket.graph(0).shapes
     parameters = jax.tree.leaves(params)
-    returned: list[dict[str, Any]] = []
+    # For each batch, the potentials that are simply a leaf of `params`. Tracing fills this in.
+    passed_through: list[dict[str, Array]] = []
 
-    def before(example: Batch, own: Any) -> tuple:
-        own_key = None if key is None else jax.random.fold_in(key, example.ids)
-        potentials, state = call_model(model, params, example.inputs, own_key)
+    def run_model(example: Batch, its_carried: Any) -> tuple[Array, Checked, Any]:
+        example_key = None if key is None else jax.random.fold_in(key, example.ids)
+        potentials, state = call_model(model, params, example.inputs, example_key)
         if example.is_padded and isinstance(potentials, Mapping):
-            potentials = filled_up(dict(example.shapes), potentials)
-        checked = pad_checked(padded, conform(dict(example.shapes), potentials))
-        returned.append({k: p for k, p in potentials.items() if any(p is w for w in parameters)})
-        return example.graph_ids, checked, prepare(example, own, state)
+            # The user padded the graph, but the model may return potentials of its original size.
+            potentials = pad_unchecked(dict(example.shapes), potentials)
+        checked = pad_checked(padded, check_against_shapes(dict(example.shapes), potentials))
+        passed_through.append(
+            {name: p for name, p in potentials.items() if any(p is leaf for leaf in parameters)}
+        )
+        return example.graph_ids, checked, prepare(example, its_carried, state)
 
-    def after(graph_id: Array, potentials: dict, prepared: Any) -> Any:
+    def run_finish(graph_id: Array, potentials: Checked, prepared: Any) -> Any:
         return finish(bucket.graph(graph_id), potentials, prepared)
 
-    if len(bucket.batches) == 1:
-        whole = jax.vmap(lambda *example: after(*before(*example)), axis_name=BATCH)
+    if len(bucket.batches) == 1:  # in a single `vmap`, what the examples share stays unbatched
+        whole = jax.vmap(lambda *example: run_finish(*run_model(*example)), axis_name=BATCH)
         return [whole(bucket.batches[0], carried[0])]
 
-    stages = [
-        jax.vmap(before, axis_name=BATCH)(*pair)
+    outputs = [
+        jax.vmap(run_model, axis_name=BATCH)(*pair)
         for pair in zip(bucket.batches, carried, strict=True)
     ]
-    graph_ids, potentials, prepared = jax.tree.map(_concatenate, *stages)
-    # A parameter that every batch returns as its table is not copied for each example.
+    graph_ids, potentials, prepared = jax.tree.map(_concatenate, *outputs)
+    # `vmap` has copied every table for each example. Where all the batches return one parameter
+    # as a table that its factors share, use that parameter in place of the copies.
     common = {
         name: jax.tree.map(lambda x, table=table: table.astype(x.dtype), potentials[name])
-        for name, table in returned[0].items()
-        if table.shape == padded[name][1:] and all(other.get(name) is table for other in returned)
+        for name, table in passed_through[0].items()
+        if table.shape == padded[name][1:]
+        and all(other.get(name) is table for other in passed_through)
     }
-    results = jax.vmap(lambda g, p, x: after(g, p | common, x))(graph_ids, potentials, prepared)
+    finish_all = jax.vmap(lambda graph_id, tables, x: run_finish(graph_id, tables | common, x))
+    results = finish_all(graph_ids, potentials, prepared)
     ends = np.cumsum([len(batch) for batch in bucket.batches]).tolist()
     return [
-        jax.tree.map(lambda x, a=a, b=b: x[a:b], results)
-        for a, b in zip([0, *ends], ends, strict=False)
+        jax.tree.map(lambda x, start=start, end=end: x[start:end], results)
+        for start, end in zip([0, *ends], ends, strict=False)
     ]

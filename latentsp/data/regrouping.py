@@ -1,7 +1,12 @@
 """Give a narrow graph that many examples share a bucket of its own, for exact training.
 
-Examples that share a graph are eliminated side by side. That is several times quicker than a stack
-of different graphs, which is also padded to its largest junction tree.
+A *narrow* graph is one that is solved exactly, and a *bucket* holds examples whose graphs are
+padded to one shape. Variable elimination on examples that share a graph is several times quicker
+than on a stack of different graphs, which is also padded to its largest junction tree.
+
+A graph's *skeleton* is its index arrays, without names or scores.
+
+`is_complete` says that every variable has a single label.
 """
 
 from collections.abc import Iterator
@@ -14,17 +19,20 @@ from latentsp.core.arrays import to_host
 from latentsp.data.batches import Batch, Bucket, Dataset
 from latentsp.graphs.layout import with_cliques
 
-# Of the cliques of all a graph's examples. With fewer, compiling a bucket costs more than it saves.
+# A graph gets a bucket if the junction trees of all its examples have this many entries together.
+# With fewer, compiling the bucket costs more than it saves.
 LEAST_ENTRIES = 2**21
 
 
 def _examples_of(bucket: Bucket, graph_ids: np.ndarray) -> Iterator[Batch]:
+    """The bucket's batches, cut down to the examples that have one of these graphs."""
     for batch in bucket.batches:
         if (rows := np.flatnonzero(np.isin(batch.graph_ids, graph_ids))).size:
             yield jax.tree.map(lambda x, rows=rows: x[rows], batch)
 
 
 def _split(bucket: Bucket) -> Iterator[Bucket]:
+    """A bucket for each graph that is common enough, and then one for the remaining examples."""
     if not bucket.is_stacked or (cliques := bucket.graphs.skeleton.cliques) is None:
         yield bucket
         return
@@ -32,10 +40,11 @@ def _split(bucket: Bucket) -> Iterator[Bucket]:
     counts = np.bincount(np.concatenate([batch.graph_ids for batch in bucket.batches]))
     is_common = (counts > 1) & (counts * cliques.num_entries >= LEAST_ENTRIES)
     for index in np.flatnonzero(is_common).tolist():
-        (graph,) = with_cliques([bucket.graph(index)])
-        own = _examples_of(bucket, np.array(index))
-        batches = tuple(replace(batch, graph_ids=0 * batch.graph_ids) for batch in own)
-        yield Bucket(graph, bucket.sizes[index, None], batches, False, bucket.is_complete)
+        (graph,) = with_cliques([bucket.graph(index)])  # a junction tree for this graph alone
+        selected = _examples_of(bucket, np.array(index))
+        batches = tuple(replace(batch, graph_ids=0 * batch.graph_ids) for batch in selected)
+        sizes = bucket.sizes[index, None]
+        yield Bucket(graph, sizes, batches, is_stacked=False, is_complete=bucket.is_complete)
     if not is_common.any():
         yield bucket
     elif rest := tuple(_examples_of(bucket, np.flatnonzero(~is_common))):
@@ -43,4 +52,5 @@ def _split(bucket: Bucket) -> Iterator[Bucket]:
 
 
 def by_shared_graph(data: Dataset) -> Dataset:
-    return Dataset(tuple(own for bucket in data.buckets for own in _split(bucket)))
+    """The same examples, with a separate bucket for each narrow graph that many of them share."""
+    return replace(data, buckets=tuple(new for bucket in data.buckets for new in _split(bucket)))

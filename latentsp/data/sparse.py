@@ -1,7 +1,9 @@
-"""SciPy sparse features, in a form that can be stacked, padded and jitted."""
+"""SciPy sparse features, in a form that can be stacked, padded and jitted.
+
+Every row stores the same number of (column, value) pairs, its *width*: this is the ELLPACK format.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +12,18 @@ from jax import Array, lax
 from scipy import sparse
 
 from latentsp.core.arrays import IN_BOUNDS, per_row, take
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
+
+UNROLL = 5  # entries of a row per iteration of the product's loop; more take longer to compile
 
 
 @pytree
 class SparseRows:
     """What a model sees in place of a sparse matrix. It supports `rows @ weights`."""
 
-    columns: Any  # (rows, width), padded with column 0
-    values: Any  # (rows, width), padded with 0
+    columns: HostOrDevice  # (rows, width), padded with column 0
+    values: HostOrDevice  # (rows, width), padded with 0
     num_columns: int = static()
 
     @property
@@ -35,7 +40,10 @@ class SparseRows:
 
 
 def _entry_by_entry(columns: Array, values: Array, rows_at: Callable, unroll: int) -> Array:
-    """Σ value × `rows_at(column)`, without storing a row of weights for every entry."""
+    """For each sparse row, Σ value × `rows_at(column)`, where `rows_at` looks up rows of weights.
+
+    The loop runs over the width. One gather would store a row of weights for every entry.
+    """
 
     def term(place: Array) -> Array:
         column, value = (
@@ -52,28 +60,35 @@ def _entry_by_entry(columns: Array, values: Array, rows_at: Callable, unroll: in
 
 @jax.custom_jvp
 def _product(columns: Array, values: Array, weights: Array) -> Array:
-    return _entry_by_entry(columns, values, lambda i: weights.at[i].get(**IN_BOUNDS), unroll=5)
+    """The sparse rows times a dense array of weights."""
+    return _entry_by_entry(columns, values, lambda i: weights.at[i].get(**IN_BOUNDS), UNROLL)
+
+
+def _along_values(tangent: Array, _: Array, columns: Array, __: Array, weights: Array) -> Array:
+    """The product's derivative in the stored values, in which it is linear."""
+    return _product(columns, tangent, weights)
 
 
 def _along_weights(tangent: Array, _: Array, columns: Array, values: Array, __: Array) -> Array:
-    """The derivative in the weights, which JAX transposes into the gradient's scatter.
+    """The product's derivative in the weights, which JAX transposes into the gradient's scatter.
 
-    Marking padding lets that scatter skip it, and a loop that is not unrolled updates in place.
+    Marking padding with column -1 lets that scatter skip it, and a loop that is not unrolled
+    updates the gradient in place.
     """
     columns = jnp.where(values != 0, columns, -1)
     return _entry_by_entry(columns, values, lambda i: take(tangent, i), unroll=1)
 
 
-_product.defjvps(
-    None, lambda tangent, _, columns, __, w: _product(columns, tangent, w), _along_weights
-)
+_product.defjvps(None, _along_values, _along_weights)
 
 
-def row_width(matrix: Any) -> int:
+def row_width(matrix: sparse.csr_array) -> int:
+    """The most values that any row stores, and at least 1."""
     return int(np.diff(matrix.indptr).max(initial=1))
 
 
 def sparse_rows(matrix: sparse.csr_array, width: int) -> SparseRows:
+    """Pad the rows of a CSR matrix to `width` stored values each, as floats."""
     used = np.arange(width) < np.diff(matrix.indptr)[:, None]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(matrix.dtype, np.float32))
     columns, values = np.zeros(used.shape, np.int32), np.zeros(used.shape, dtype)

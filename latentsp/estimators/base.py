@@ -1,33 +1,67 @@
-"""What every estimator answers once it is fitted."""
+"""`BaseCRF`: the parameters, `fit` and `predict` that all the CRF estimators share.
 
+The class only fixes the order of the work, which the functions of `features`, `labels`, `training`
+and `prediction` do. Its methods come in four sections: what a subclass overrides to describe its
+examples, what it overrides to change training, fitting, and prediction.
+
+A group is a set of edges that use the same weights. Each class is split into `states_per_label`
+hidden states, and the graphical model works on those states.
+
+`Shares` are bounds on the fraction of the variables that are in each state.
+"""
+
+import contextlib
+import copy
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from latentsp.core.containers import by_position
-from latentsp.data.rungs import on_rungs
-from latentsp.estimators import labels as labelling
-from latentsp.estimators import tags
-from latentsp.estimators.features import Rows
-from latentsp.estimators.fitting import Learner
-from latentsp.estimators.ranking import strongest, weighted_share
-from latentsp.graphs.graph import UNARY
+from latentsp.data.dataset import check_weights
+from latentsp.data.mapping import ModelFunction
+from latentsp.estimators import linear, prediction
+from latentsp.estimators.features.reading import FeatureTable, ListedX, read_features
+from latentsp.estimators.features.rows import FeatureRows, GivenRows
+from latentsp.estimators.labels.costs import read_class_weight, read_task_loss
+from latentsp.estimators.labels.encoding import (
+    EncodedLabels,
+    ExampleLabels,
+    StateSpace,
+    find_classes,
+    read_labels,
+)
+from latentsp.estimators.labels.shares import is_example_level, read_class_shares
+from latentsp.estimators.labels.values import VariableLabel, as_label_list
+from latentsp.estimators.labels.votes import VoteMatrix
+from latentsp.estimators.linear import Inputs, Weights
+from latentsp.estimators.scorers import label_hits, weighted_accuracy
+from latentsp.estimators.training import preparation
+from latentsp.estimators.training.fitting import TrainedWeights, WeightTraining, train_on_votes
+from latentsp.estimators.training.parameters import pad_weights
+from latentsp.estimators.training.preparation import Targets, TrainingSetup
+from latentsp.graphs.graph import UNARY, Graph
+from latentsp.io.estimators import upgrade
 from latentsp.learning.predict import predict, predict_marginals
 
-SHARED = """
+GraphsAndInputs = tuple[list[Graph], list[Inputs]]  # one of each for each example
+
+SHARED_DOCS = """
     Parameters that every estimator has:
-        regularization, norm, l1: C, p and λ of the penalty (C / p) ‖w‖_p^p + λ ‖w‖_1.
+        regularization, norm, l1: C, p and λ of the regulariser (C / p) ‖w‖_p^p + λ ‖w‖_1.
         temperature, counting, max_steps, tolerance, progress: as for `latentsp.train`.
         task_loss: None, "hamming", or a matrix of costs in the order of `classes_`.
-        states_per_label: hidden states for each label.
+        states_per_label: the number of hidden states for each label.
         class_weight: None, "balanced" or a dict. With a task loss, a weight scales the cost of
             missing that class. Otherwise it multiplies the odds of that class.
+        class_shares: for some classes, their share of all the variables in training, or a (low,
+            high) pair. It holds in expectation, given the labels.
         warm_start: start `fit` from the last fit's weights.
         random_state: seeds the noise that sets hidden states apart.
 
@@ -35,104 +69,432 @@ SHARED = """
         classes_: the labels seen in training.
         params_: the weights, by name.
         vocabulary_: feature name -> row of `params_["unary"]`; None for numeric features.
-        n_features_in_, feature_names_in_: the features' number, and the columns of a frame.
+        n_features_in_, feature_names_in_: the number of features, and the columns of a frame.
         objective_: the objective at the start and after each step.
-        n_iter_: the steps taken.
+        n_iter_, status_: the steps taken, and the `Status` with which they ended.
+        sources_: after a fit to `Votes`, a dict for each source, as estimated: the "accuracy" of
+            its votes; its "precision" and "recall" by class; and its "confusion", the probability
+            of each vote, and last of abstaining, given each true class.
         temperature_, counting_, states_per_label_: as in the last fit. Prediction uses these.
 """
 
 
-def documented(cls: Any) -> Any:
-    """Add what the estimators share to a docstring, so that `help` shows it."""
-    own, _, example = inspect.cleandoc(cls.__doc__ or "").partition("\n>>>")
-    cls.__doc__ = f"{own}{textwrap.dedent(SHARED)}\n>>>{example}"
+def with_shared_docs(cls: Any) -> Any:
+    """A class decorator that puts `SHARED_DOCS` before the docstring's example, for `help`."""
+    description, _, example = inspect.cleandoc(cls.__doc__ or "").partition("\n>>>")
+    cls.__doc__ = f"{description}{textwrap.dedent(SHARED_DOCS)}\n>>>{example}"
     return cls
 
 
+@contextlib.contextmanager
+def restored_on_failure(estimator: BaseEstimator) -> Iterator[None]:
+    """Put the estimator's attributes back if the body raises, so that the last good fit stays."""
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class BaseCRF(Learner):
+class BaseCRF(BaseEstimator):
     """A linear CRF whose subclass says how examples become graphs."""
 
+    regularization: float = 1.0
+    norm: float = 2
+    temperature: float = 1.0
+    task_loss: Any = None
+    counting: str | None = None
+    states_per_label: int = 1
+    class_weight: Any = None
+    max_steps: int = 500
+    tolerance: float = 1e-5
+    warm_start: bool = False
+    progress: bool = False
+    random_state: Any = 0
+    l1: float = 0.0
+    class_shares: Any = None
+
+    # Whether `predict` defaults to the best labelling, and not to each variable's likeliest label.
     _prefers_joint: ClassVar[bool] = False
 
-    def _forbidden_table(self, forbidden: Any) -> np.ndarray | None:
-        """(states, states) of 0 and -inf; None if nothing is forbidden."""
-        if forbidden is None or not (pairs := list(by_position(forbidden))):
-            return None
-        has_booleans = getattr(forbidden, "dtype", None) == np.dtype(bool)
-        is_mask = has_booleans and self._labels.dtype != bool
-        if is_mask or any(
-            isinstance(x, str) or not hasattr(x, "__len__") or len(x) != 2 for x in pairs
-        ):
-            raise ValueError('forbidden must list pairs of labels, such as [("O", "I")]')
-        table = np.zeros((len(self._labels),) * 2, np.float32)
-        for pair in labelling.encode_labels(list(map(labelling.as_list, pairs)), self._labels):
-            table[np.ix_(*pair)] = -np.inf
-        return self._per_state(table, (0, 1))
+    def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn that y is required, and that X is not one table."""
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.target_tags.required = False, True
+        return tags
 
-    def _fitted_on(self, X: Any) -> Any:
+    def __setstate__(self, state: dict) -> None:
+        """Unpickle, and add the fitted attributes that earlier releases did not store."""
+        super().__setstate__(state)
+        upgrade(self)
+
+    @property
+    def _classes(self) -> np.ndarray:
+        """The classes that one variable can take."""
+        return self.classes_
+
+    @property
+    def _space(self) -> StateSpace:
+        return StateSpace(self._classes, self.states_per_label_, self.temperature_)
+
+    @property
+    def _num_states(self) -> int:
+        return len(self._classes) * self.states_per_label_
+
+    # A subclass describes its examples and its model by overriding these methods.
+
+    def _listed(self, X: Any) -> ListedX:
+        """Check X, which may be an iterator, and return a list of examples or a `FeatureTable`."""
+        raise NotImplementedError
+
+    def _node_features(self, X: list) -> list[GivenRows]:
+        """Each example's rows of node features, as the user gave them."""
+        return X
+
+    def _read(self, X: ListedX, *, is_first: bool = False, grow: bool = False) -> FeatureRows:
+        """Stack the node features. `is_first` forgets earlier features; `grow` adds new names."""
+        features = X if isinstance(X, FeatureTable) else self._node_features(X)
+        return read_features(self, features, is_first, grow)
+
+    def _variable_counts(self, rows: FeatureRows) -> list[int]:
+        """Each example's number of variables."""
+        return rows.sizes
+
+    def _flat_labels(self, X: ListedX, index: int, labels: Any) -> list[VariableLabel]:
+        """Turn the user's labels for example `index` into a list with one for each variable."""
+        return as_label_list(labels)
+
+    def _read_labels(self, X: ListedX, y: Any, is_training: bool) -> list[ExampleLabels]:
+        """Check y. Each example gets a list of labels, a set of tags, `Shares` or `Votes`."""
+        return read_labels(y, len(X), functools.partial(self._flat_labels, X))
+
+    def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Each example's graph, and its node and edge features as inputs for `_model`."""
+        raise NotImplementedError
+
+    def _with_contrast(
+        self, graphs: list[Graph], inputs: list[Inputs], weights: np.ndarray | None = None
+    ) -> list[Inputs]:
+        """Add any edge features that compare an edge's two ends. Training gives sample weights."""
+        return inputs
+
+    @property
+    def _model(self) -> ModelFunction:
+        """The function from the weights and one example's inputs to its potentials."""
+        return linear.pairwise_model
+
+    def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
+        """Zero weights in the shapes that `_model` needs for examples like this one."""
+        return linear.zero_weights(graph, inputs, self.n_features_in_, self._num_states)
+
+    def _constraints(self) -> Weights:
+        """Untrained scores of 0 and -inf, for "forbidden" pairs and for a sequence's "ends"."""
+        return {}
+
+    # A subclass changes how it is trained by overriding these methods.
+
+    def _record_settings(self) -> None:
+        """Copy the parameters that prediction reads, so that `set_params` waits for a new fit."""
+        self.temperature_, self.states_per_label_ = self.temperature, self.states_per_label
+        # The counting numbers for marginals and for best labellings differ only in an estimator
+        # that an earlier release fitted.
+        self.counting_ = self._joint_counting = copy.deepcopy(self.counting)
+
+    def _find_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
+        self.classes_ = find_classes(labels, extra_classes)
+
+    def _add_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
+        """Take in the new classes of a warm start. By default the classes stay as they are."""
+
+    def _apply_constraints(
+        self, labels: list[EncodedLabels], masks: list[np.ndarray], is_first: bool
+    ) -> list[EncodedLabels]:
+        """Choose `_constraints` from the masks of allowed classes. Returns the labels to fit."""
+        return labels
+
+    def _refuse_unlearnable(self, masks: list[np.ndarray]) -> None:
+        """Raise if, with these masks of allowed classes, some class would never be predicted."""
+        preparation.refuse_unlearnable(self._classes, masks)
+
+    def _class_weights(self, masks: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """(classes,) or (variables, classes), given each example's allowed classes and weight."""
+        return read_class_weight(self.class_weight, self._classes, masks, weights)
+
+    def _offset(self, odds: np.ndarray) -> np.ndarray:
+        """Unary scores to add in training only, which multiply each class's predicted `odds`.
+
+        Training against an offset that disfavours a class makes the weights favour that class.
+        """
+        return self._space.per_state(-self.temperature_ * np.log(odds), [-1])
+
+    def _as_task_loss(self, costs: np.ndarray) -> np.ndarray | Callable:
+        """Convert the costs of mistakes to a `task_loss` that `latentsp.train` accepts."""
+        return costs
+
+    def _trained_unaries(self, rows: FeatureRows, targets: Targets) -> np.ndarray | None:
+        """A (features, states) mask of the unary weights to train, or None to train them all."""
+        return None
+
+    def _fixed_edges(
+        self, graphs: list[Graph], labels: list[EncodedLabels], zeros: Weights
+    ) -> Weights | None:
+        """Fixed weights for the edges if these labels cannot teach them, or None to train them."""
+        return None
+
+    def _extra_regularization(
+        self, rows: FeatureRows, weights: np.ndarray, is_partial: bool
+    ) -> Weights | None:
+        """For `partial_fit`, how firmly to hold each weight at its last value; otherwise None."""
+        return None
+
+    def _training_setup(self, X: ListedX, rows: FeatureRows, targets: Targets) -> TrainingSetup:
+        """The model and the data set to train on, with one graph for each example."""
+        graphs, inputs = self._examples(X, rows, is_training=True)
+        inputs = self._with_contrast(graphs, inputs, targets.weights)
+        zeros = self._zero_params(graphs[0], inputs[0])
+        edge_features = {group: [x[group] for x in inputs] for group in inputs[0].keys() - {UNARY}}
+        fixed_edges = self._fixed_edges(graphs, targets.labels, zeros)
+        if fixed_edges is not None:  # Then the unary weights are trained by themselves.
+            graphs, inputs = preparation.without_edges(graphs, inputs)
+        if "ends" in self._constraints():
+            inputs = linear.with_end_flags(inputs, rows)
+        max_unary_entries = max(self._variable_counts(rows)) * self._num_states
+        data = preparation.padded_training_set(graphs, inputs, targets, max_unary_entries)
+        return TrainingSetup(self._model, data, zeros, edge_features, fixed_edges=fixed_edges)
+
+    # Fitting.
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train.
+
+        Args:
+            X: the examples, in any ordered container; they are paired with y by position.
+            y: their labels. A label is any hashable value, a set of candidates, a dict of their
+                probabilities, or unknown: None, NaN, NA or masked. In place of its labels, an
+                example may have a set of tags, `Shares` or `Votes`.
+            sample_weight: one for each example; weight 2 counts it twice.
+
+        Returns:
+            The estimator. A run that does not converge gives a `StatusWarning`.
+
+        Raises:
+            ValueError: for bad data or settings, with the example's number; and if no label names
+                some class, which then needs `class_shares`. The last fit stays.
+        """
+        with restored_on_failure(self):
+            is_warm_start = self.warm_start and hasattr(self, "params_")
+            self._fit(X, y, sample_weight, is_first=not is_warm_start)
+        return self
+
+    def _fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        is_first: bool,
+        is_partial: bool = False,
+        classes: Sequence = (),
+    ) -> None:
+        """Read the data, train, and set the fitted attributes.
+
+        `is_first` starts from scratch. Otherwise training starts from the last fit's weights, and
+        `is_partial` also holds them near there. `classes` are added even if y lacks them.
+        """
+        self._record_settings()
+        if not isinstance(self.states_per_label_, int | np.integer) or self.states_per_label_ < 1:
+            raise ValueError(
+                f"states_per_label must be a positive integer; got {self.states_per_label_!r}"
+            )
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        X = self._listed(X)
+        if not len(X):
+            raise ValueError("X has no examples")
+        rows = self._read(X, is_first=is_first, grow=True)
+        labels = self._read_labels(X, y, is_training=True)
+        weights = np.asarray(check_weights(sample_weight, len(X)))
+        if not weights.any():
+            raise ValueError("every sample weight is zero, so there is nothing to learn")
+
+        targets, costs = self._targets_and_costs(rows, labels, weights, is_first, classes)
+        trained = self._train(X, rows, labels, targets, costs, is_first, is_partial)
+        self.params_: Weights = trained.params
+        self.n_iter_, self.objective_ = len(trained.objective) - 1, trained.objective
+        self.status_, self.sources_ = trained.status, trained.sources
+        trained.report()
+
+    def _targets_and_costs(
+        self,
+        rows: FeatureRows,
+        labels: list[ExampleLabels],
+        weights: np.ndarray,
+        is_first: bool,
+        classes: Sequence,
+    ) -> tuple[Targets, np.ndarray | None]:
+        """Set the classes, encode the labels, and find the task loss's costs, if there is one."""
+        intervals = read_class_shares(self.class_shares)
+        if intervals and self.states_per_label_ > 1:
+            raise ValueError("class_shares needs states_per_label=1")
+        set_classes = self._find_classes if is_first else self._add_classes
+        set_classes(labels, [*classes, *intervals])
+
+        space, sizes = self._space, self._variable_counts(rows)
+        constrain = functools.partial(self._apply_constraints, is_first=is_first)
+        targets = preparation.encode_targets(labels, sizes, weights, intervals, space, constrain)
+        masks = list(map(space.likeliest_classes, targets.labels))
+        # Bounds on how often a class occurs can teach it, and so can a later batch.
+        may_be_taught = intervals or classes or any(map(is_example_level, labels))
+        # With a single class the masks cannot tell known from unknown, so count in the labels.
+        known = (len(given) - given.count(None) for given in labels if isinstance(given, list))
+        is_one_known_class = len(self._classes) == 1 and 2 * sum(known) > sum(sizes)
+        if is_first and not may_be_taught and not is_one_known_class:
+            self._refuse_unlearnable(masks)
+
+        # Class weights scale the task loss if there is one, and otherwise the classes' odds.
+        class_weights = self._class_weights(masks, weights)
+        costs = read_task_loss(self.task_loss, class_weights, space)
+        odds = class_weights if costs is None else np.ones_like(class_weights)
+        return targets._replace(offset=self._offset(odds)), costs
+
+    def _train(
+        self,
+        X: ListedX,
+        rows: FeatureRows,
+        labels: list[ExampleLabels],
+        targets: Targets,
+        costs: np.ndarray | None,
+        is_first: bool,
+        is_partial: bool,
+    ) -> TrainedWeights:
+        """Train the weights on the targets, by EM if the labels hold `Votes`."""
+        # In a warm start, the features that are new to the vocabulary get zero weights.
+        previous = None if is_first else pad_weights(self.params_, self.n_features_in_, 0)
+        is_trained = self._trained_unaries(rows, targets)
+        if is_trained is not None and previous and not is_partial:
+            is_trained |= previous[UNARY] != 0  # A warm start would reset any untrained weight.
+        training = WeightTraining(
+            space=self._space,
+            rows=rows,
+            make_setup=functools.partial(self._training_setup, X),
+            constraints=self._constraints(),
+            task_loss=None if costs is None else self._as_task_loss(costs),
+            is_trained=is_trained,
+            extra_regularization=self._extra_regularization(rows, targets.weights, is_partial),
+            regularization=self.regularization,
+            norm=self.norm,
+            l1=self.l1,
+            counting=self.counting_,
+            progress=self.progress,
+            random_state=self.random_state,
+        )
+        votes = VoteMatrix.of(labels, self._classes.tolist(), self._variable_counts(rows))
+        if is_partial and votes.examples:
+            raise ValueError("partial_fit cannot take Votes; give it the labels of predict_labels")
+        if not votes.sources:
+            return training.run(targets, previous, self.max_steps, self.tolerance)
+
+        def marginals(params: Weights, evidence: list[EncodedLabels]) -> list[np.ndarray]:
+            self.params_ = params  # `_solve` reads the weights from here.
+            return self._solve(X, rows, evidence, self._forbidden_scores(None), joint=False)
+
+        return train_on_votes(
+            training, targets, previous, self.max_steps, self.tolerance, votes, marginals
+        )
+
+    # Prediction.
+
+    def _listed_for_prediction(self, X: Any) -> ListedX:
         check_is_fitted(self)
         return self._listed(X)
 
-    def _evidence(self, X: Any, rows: Rows, known: Any, name: str = "known") -> list | None:
+    def _forbidden_scores(self, forbidden: Any) -> np.ndarray | None:
+        """(states, states) scores with -inf for the pairs that no edge may take; None if none.
+
+        These are the caller's `forbidden` pairs, and the pairs that were forbidden in training.
+        """
+        from_caller = prediction.read_forbidden(forbidden, self._space)
+        from_training = self._constraints().get("forbidden")
+        if from_caller is None or from_training is None:
+            return from_training if from_caller is None else from_caller
+        return from_caller + from_training
+
+    def _evidence(
+        self, X: ListedX, rows: FeatureRows, known: Any, name: str = "known"
+    ) -> list[EncodedLabels] | None:
+        """Encode the `known` labels, which have the form of y. Errors call them `name`."""
         if known is None:
             return None
-        self._check_targets(known, False)
-        labels = self._label_lists(X, known)
-        return tags.encode(labels, self._labels, self._sizes(rows), self.states_per_label_, name)
+        labels = self._read_labels(X, known, is_training=False)
+        sizes = self._variable_counts(rows)
+        return prediction.encode_evidence(labels, sizes, self._space, self.sources_, name)
 
-    def _infer(self, X: Any, known: Any, barrier: Any, joint: bool) -> list[np.ndarray]:
-        """For each listed example, its best labels if `joint`, and else each label's marginals."""
+    def _solve(
+        self,
+        X: ListedX,
+        rows: FeatureRows,
+        evidence: list[EncodedLabels] | None,
+        forbidden_scores: np.ndarray | None,
+        joint: bool,
+    ) -> list[np.ndarray]:
+        """For each example, its best states if `joint`, or its (variables, states) marginals."""
+        graphs, inputs = self._examples(X, rows, is_training=False)
+        inputs = self._with_contrast(graphs, inputs)
+        inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]  # for training only
+        params = dict(self.params_)
+        if forbidden_scores is not None:
+            params["forbidden"] = forbidden_scores
+        if "ends" in (constraints := self._constraints()):
+            inputs, params["ends"] = linear.with_end_flags(inputs, rows), constraints["ends"]
+        query: Callable = functools.partial(predict_marginals, counting=self.counting_)
+        if joint:
+            query = functools.partial(predict, joint=True, counting=self._joint_counting)
+        solve = functools.partial(query, self._model, params, temperature=self.temperature_)
+        return prediction.solve_padded(solve, graphs, inputs, evidence)
+
+    def _infer(
+        self, X: ListedX, known: Any, forbidden_scores: np.ndarray | None, joint: bool
+    ) -> list[np.ndarray]:
+        """For each example, its best classes' indices if `joint`, or its classes' marginals."""
         if not len(X):
             return []
-        rows, each = self._read(X), self.states_per_label_
-        answers = self._solve(X, rows, self._evidence(X, rows, known), barrier, joint)
+        rows = self._read(X)
+        answers = self._solve(X, rows, self._evidence(X, rows, known), forbidden_scores, joint)
         if joint:
-            return [states // each for states in answers]
-        return [b.reshape(len(b), len(self._labels), each).sum(2) for b in answers]
-
-    def _solve(self, X: Any, rows: Rows, evidence: Any, barrier: Any, joint: bool) -> list:
-        graphs, inputs = self._examples(X, rows, False)
-        inputs = self._with_contrast(graphs, inputs)
-        inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]
-        params = self.params_ | ({} if barrier is None else {"forbidden": barrier})
-        solve: Callable = functools.partial(predict_marginals, counting=self.counting_)
-        if joint:
-            solve = functools.partial(predict, joint=True, counting=self._joint_counting)
-        answers: list = [None] * len(graphs)
-        for ids, data, masks in on_rungs(graphs, inputs, evidence):
-            found = solve(self._model, params, data, evidence=masks, temperature=self.temperature_)
-            for index, answer in zip(ids, found, strict=True):
-                answers[index] = answer[: graphs[index].num_variables]
-        return answers
+            return [states // self.states_per_label_ for states in answers]
+        return list(map(self._space.class_marginals, answers))
 
     def _predict_indices(
-        self, X: Any, known: Any = None, forbidden: Any = None, joint: bool | None = None
+        self, X: ListedX, known: Any = None, forbidden: Any = None, joint: bool | None = None
     ) -> list[np.ndarray]:
-        barrier = self._forbidden_table(forbidden)
+        """Like `predict`, but each label is given as its index among the classes."""
+        forbidden_scores = self._forbidden_scores(forbidden)
         if joint is None:
+            # With hidden states, the best states need not belong to the best labels.
             is_preferred = self._prefers_joint and self.states_per_label_ == 1
-            joint = is_preferred or barrier is not None or self.temperature_ == 0
-        answers = self._infer(X, known, barrier, joint)
+            joint = is_preferred or forbidden_scores is not None or self.temperature_ == 0
+        answers = self._infer(X, known, forbidden_scores, joint)
         if joint:
             return answers
-        likeliest = [marginals.argmax(1) for marginals in answers]
-        if barrier is None or not any(is_barred := self._take_barred_pairs(X, likeliest, barrier)):
-            return likeliest
-        # Labels that are each the likeliest may be forbidden together; the best labelling is not.
-        choices = zip(is_barred, self._infer(X, known, barrier, True), likeliest, strict=True)
-        return [best if barred else own for barred, best, own in choices]
+        labellings = [marginals.argmax(1) for marginals in answers]
+        if forbidden_scores is None or not labellings:
+            return labellings
 
-    def _take_barred_pairs(self, X: Any, labels: list[np.ndarray], barrier: Any) -> list[bool]:
-        """For each example, whether some edge has a forbidden pair of these labels."""
-        if not labels:
-            return []
-        graphs, _ = self._examples(X, self._read(X), False)
-        states = (own * self.states_per_label_ for own in labels)
-        return [
-            any(barrier[tuple(own[edges].T)].any() for edges in graph.scopes.values())
-            for graph, own in zip(graphs, states, strict=True)
+        # Labels that are each the likeliest may be forbidden together. An example in which they are
+        # gets its best labelling instead. The first state of each class stands for the class.
+        graphs, _ = self._examples(X, self._read(X), is_training=False)
+        is_forbidden = [
+            prediction.has_forbidden_pair(graph, classes * self.states_per_label_, forbidden_scores)
+            for graph, classes in zip(graphs, labellings, strict=True)
         ]
+        if any(is_forbidden):
+            best = self._infer(X, known, forbidden_scores, joint=True)
+            for index in np.flatnonzero(is_forbidden):
+                labellings[index] = best[index]
+        return labellings
 
     def predict(
         self, X: Any, *, known: Any = None, forbidden: Any = None, joint: bool | None = None
@@ -153,59 +515,58 @@ class BaseCRF(Learner):
         Raises:
             ValueError: if the features are not like those of training, or a label is new.
         """
-        indices = self._predict_indices(self._fitted_on(X), known, forbidden, joint)
-        return [self._labels[i].tolist() for i in indices]
+        labellings = self._predict_indices(self._listed_for_prediction(X), known, forbidden, joint)
+        return [self._classes[indices].tolist() for indices in labellings]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
         """For each example, (variables, classes) marginals in the order of `classes_`.
 
         `X`, `known` and `forbidden` are as for `predict`.
         """
-        return self._infer(self._fitted_on(X), known, self._forbidden_table(forbidden), False)
+        X = self._listed_for_prediction(X)
+        return self._infer(X, known, self._forbidden_scores(forbidden), joint=False)
 
-    def _guesses(self, X: Any, y: Any) -> tuple[list[list], list[list]]:
-        """The predicted labels and the given ones, for each example."""
-        X = self._fitted_on(X)
-        self._check_targets(y, False)
-        if any(map(tags.is_whole, labels := self._label_lists(X, y))):
-            raise ValueError("a score needs a label or None for each variable, not tags or Shares")
-        predicted = [self._labels[i].tolist() for i in self._predict_indices(X)]
-        labelling.check_counts(list(map(len, predicted)), labels, "y")
-        return predicted, labels
+    def predict_labels(self, X: Any, y: Any) -> Any:
+        """The best true labels, given X and whatever y says, in any form that `fit` takes.
+
+        This fills in unknown labels, and cleans `Votes` by what `fit` learned of their sources.
+        """
+        return self.predict(X, known=y)
 
     def _hits(self, X: Any, y: Any) -> list[list[bool]]:
-        """For each example and each known label, whether the prediction fits it."""
-        pairs = (zip(*example, strict=True) for example in zip(*self._guesses(X, y), strict=True))
-        return [
-            [guess in labelling.options(label) for guess, label in own if label is not None]
-            for own in pairs
-        ]
+        """For each example and each of its known labels in y, whether the prediction is right."""
+        X = self._listed_for_prediction(X)
+        labels = self._read_labels(X, y, is_training=False)
+        predicted = [self._classes[indices].tolist() for indices in self._predict_indices(X)]
+        return label_hits(predicted, labels)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of y's known labels that are predicted from X, by `sample_weight`."""
-        return weighted_share(self._hits(X, y), sample_weight)
+        """The fraction of y's known labels that are predicted from X, weighted by `sample_weight`.
+
+        A soft label counts as its likeliest class, and `Votes` as their consensus.
+        """
+        return weighted_accuracy(self._hits(X, y), sample_weight)
 
     def _state_names(self) -> list:
-        labels = self._labels.tolist()
+        """A name for each column of the unary weights: its class, or (class, hidden state)."""
+        classes = self._classes.tolist()
         if self.states_per_label_ == 1:
-            return labels
-        return [(c, s) for c in labels for s in range(self.states_per_label_)]
+            return classes
+        return [(c, s) for c in classes for s in range(self.states_per_label_)]
 
     def strongest_features(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(feature, label, weight) for the `count` weights of largest magnitude."""
         check_is_fitted(self)
         features = list(self.vocabulary_ or range(self.n_features_in_))
-        return strongest(self.params_[UNARY], count, features, self._state_names())
+        return linear.strongest(self.params_[UNARY], count, features, self._state_names())
 
     def _transitions(self) -> np.ndarray:
-        tables = [
-            w.reshape(-1, *w.shape[-2:]).sum(0)
-            for name, w in self.params_.items()
-            if name not in (UNARY, "bias")
-        ]
-        return np.mean(tables, 0)
+        """The (states, states) table of an edge whose features are all 1, averaged over groups."""
+        by_group = linear.edge_weights(self.params_).values()
+        return np.mean([w.reshape(-1, *w.shape[-2:]).sum(0) for w in by_group], 0)
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """The `count` largest (first, second, weight), on an edge whose features are all 1."""
         check_is_fitted(self)
-        return strongest(self._transitions(), count, self._state_names(), self._state_names())
+        names = self._state_names()
+        return linear.strongest(self._transitions(), count, names, names)

@@ -1,4 +1,8 @@
-"""Labelling the nodes of graphs, and the pixels of images."""
+"""`GraphCRF`, which labels the nodes of any graphs, and `GridCRF`, which labels pixels.
+
+A group is a set of edges that use the same weights. `GraphCRF` has one, called "edges". `GridCRF`
+has one for each direction, such as "horizontal".
+"""
 
 import math
 from collections.abc import Mapping, Sized
@@ -6,22 +10,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from latentsp.core.containers import by_position, listed
+from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import documented
+from latentsp.estimators.base import GraphsAndInputs, with_shared_docs
 from latentsp.estimators.contrast import ContrastCRF
-from latentsp.estimators.features import Rows, check_rows, encode_rows, examples_of
-from latentsp.estimators.fitting import Examples
-from latentsp.estimators.labels import as_list
-from latentsp.estimators.linear import pairwise_model
-from latentsp.estimators.tags import is_whole
+from latentsp.estimators.features.reading import ListedX, check_columns, check_rows, list_examples
+from latentsp.estimators.features.rows import FeatureRows, GivenRows, stack_rows
+from latentsp.estimators.labels.values import VariableLabel, as_label_list
+from latentsp.estimators.linear import Inputs, Weights, pairwise_model
 from latentsp.graphs.builders import factor_graph, grid
 from latentsp.graphs.graph import UNARY, Graph
 
+GraphExample = tuple  # (node features, edges) or (node features, edges, edge features)
+GridExample = Any  # an image, or (image, {direction: edge features})
 
-def graph_examples(X: Any) -> list[tuple]:
-    examples = list(map(by_position, examples_of(X)))
+
+def list_graph_examples(X: Any) -> list[GraphExample]:
+    examples = list(map(by_position, list_examples(X)))
     for index, example in enumerate(examples):
         if not isinstance(example, tuple | list) or len(example) not in (2, 3):
             raise ValueError(
@@ -31,9 +38,10 @@ def graph_examples(X: Any) -> list[tuple]:
     return [(check_rows(index, rows), *rest) for index, (rows, *rest) in enumerate(examples)]
 
 
-def edge_graph(index: int, size: int, edges: Any, states: int) -> Graph:
+def pairwise_graph(index: int, num_nodes: int, edges: ArrayLike, num_states: int) -> Graph:
+    """The graph of example `index`, from (E, 2) node indices or a sparse adjacency matrix."""
     try:
-        graph = factor_graph(np.full(size, states), {"edges": edges})
+        graph = factor_graph(np.full(num_nodes, num_states), {"edges": edges})
     except ValueError as error:
         raise ValueError(f"example {index}: {error}") from None
     if graph.groups["edges"].arity != 2:
@@ -44,19 +52,28 @@ def edge_graph(index: int, size: int, edges: Any, states: int) -> Graph:
     return graph
 
 
-def edge_features(
-    X: Any, graphs: list[Graph], expected: tuple[int, ...] | None
+def given_edge_features(X: list[GraphExample]) -> list[GivenRows]:
+    """The edge features of those examples that have any."""
+    return [example[2] for example in X if len(example) == 3]
+
+
+def read_edge_features(
+    X: list[GraphExample], graphs: list[Graph], expected_shape: tuple[int, ...] | None
 ) -> list[np.ndarray] | None:
-    """Each example's (E, features), or None if there are none. `expected` is () for none."""
-    given = {len(example) == 3 for example in X}
-    if expected is not None:
-        given.add(bool(expected))
-    if len(given) > 1:
+    """Each example's (edges, features) matrix, or None if the examples have no edge features.
+
+    `expected_shape` is the shape that one edge's features had in training: (features,), or () if
+    there were none. None accepts any shape.
+    """
+    has_features = {len(example) == 3 for example in X}
+    if expected_shape is not None:
+        has_features.add(bool(expected_shape))
+    if len(has_features) > 1:
         raise ValueError("give edge features for every example or for none, in fit and in predict")
-    if not given.pop():
+    if not has_features.pop():
         return None
-    width = expected[0] if expected else None
-    matrices = encode_rows([own[2] for own in X], None, width, owner="an edge").split()
+    width = expected_shape[0] if expected_shape else None
+    matrices = stack_rows(given_edge_features(X), width=width, owner="an edge").split()
     for index, (matrix, graph) in enumerate(zip(matrices, graphs, strict=True)):
         if not isinstance(matrix, np.ndarray) or len(matrix) != graph.groups["edges"].size:
             raise ValueError(
@@ -65,11 +82,12 @@ def edge_features(
     return matrices
 
 
-def symmetric_model(params: dict, x: dict) -> dict:
+def symmetric_model(params: Weights, x: Inputs) -> dict:
+    """`pairwise_model` with symmetric tables, so that the direction of an edge does not matter."""
     return pairwise_model(params | {"edges": (params["edges"] + params["edges"].mT) / 2}, x)
 
 
-@documented
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class GraphCRF(ContrastCRF):
     """A CRF on any graphs.
@@ -80,8 +98,8 @@ class GraphCRF(ContrastCRF):
 
     Parameters:
         symmetric: ignore the direction of edges.
-        pairwise: "tables", or "potts" for only a weight for agreeing. That is linear in 1, in the
-            similarity of the two nodes' features, and in any edge features.
+        pairwise: "tables", or "potts" to give each edge only a score for agreeing. That score is
+            linear in a constant, the similarity of the two nodes' features, and any edge features.
 
     >>> from latentsp.estimators import GraphCRF
     >>> X = [([[1.0], [0.0], [-1.0]], [(0, 1), (1, 2)])]
@@ -96,69 +114,81 @@ class GraphCRF(ContrastCRF):
         self.symmetric_ = self.symmetric
 
     @property
+    def _has_contrast(self) -> bool:
+        """Only Potts edges get the similarity of their two ends as a feature."""
+        return self._is_potts
+
+    @property
     def _model(self) -> ModelFunction:
         return symmetric_model if self.symmetric_ and not self._is_potts else super()._model
 
-    def _listed(self, X: Any) -> Any:
-        return graph_examples(X)
+    def _listed(self, X: Any) -> list[GraphExample]:
+        return list_graph_examples(X)
 
-    def _rows(self, X: list) -> list:
+    def _node_features(self, X: list[GraphExample]) -> list[GivenRows]:
         return [example[0] for example in X]
 
-    def _examples(self, X: Any, rows: Rows, is_training: bool) -> Examples:
-        graphs = [edge_graph(i, n, X[i][1], self._num_states) for i, n in enumerate(rows.sizes)]
-        self._check_columns("edge features", [own[2] for own in X if own[2:]], is_training)
-        is_known = not (is_training or self._is_potts)
-        features = edge_features(X, graphs, self.params_["edges"].shape[:-2] if is_known else None)
+    def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Each example's graph, and its node and edge features as inputs for the model."""
+        graphs = [
+            pairwise_graph(index, size, X[index][1], self._num_states)
+            for index, size in enumerate(rows.sizes)
+        ]
+        check_columns(self, "edge features", given_edge_features(X), is_training)
+        # Trained tables are (*edge features, states, states). `_with_contrast` checks Potts edges.
+        has_trained_tables = not (is_training or self._is_potts)
+        expected_shape = self.params_["edges"].shape[:-2] if has_trained_tables else None
+        edge_features = read_edge_features(X, graphs, expected_shape)
         inputs = [{UNARY: x} for x in rows.split()]
-        if features is not None:
-            inputs = [x | {"edges": e} for x, e in zip(inputs, features, strict=True)]
+        if edge_features is not None:
+            inputs = [x | {"edges": e} for x, e in zip(inputs, edge_features, strict=True)]
         return graphs, inputs
 
-    def _with_contrast(
-        self, graphs: list[Graph], inputs: list[dict], weights: np.ndarray | None = None
-    ) -> list[dict]:
-        return super()._with_contrast(graphs, inputs, weights) if self._is_potts else inputs
 
-
-def _parts(example: Any) -> tuple[Any, Mapping]:
-    """An image, and its edge features by direction."""
+def _image_and_edges(example: GridExample) -> tuple[ArrayLike, Mapping]:
+    """An example's image, and its edge features by direction, of which it may have none."""
     has_edges = isinstance(example, tuple) and len(example) == 2 and isinstance(example[1], Mapping)
     return example if has_edges else (example, {})
 
 
-def _shape(example: Any) -> tuple[int, ...]:
-    shape = np.shape(_parts(example)[0])
+def _grid_shape(example: GridExample) -> tuple[int, ...]:
+    """The image's shape without its last axis of features. A two-axis image has no such axis."""
+    image, _ = _image_and_edges(example)
+    shape = np.shape(image)
     return shape[: max(len(shape) - 1, 2)]
 
 
-def _flat(index: int, labels: Any, shape: tuple[int, ...]) -> list:
-    """Not by NumPy, to which a label that is a tuple would be one more axis."""
-    rows = [labels]
+def _flatten_grid_labels(labels: Any, shape: tuple[int, ...]) -> list[VariableLabel]:
+    """Flatten labels of this shape, one axis at a time. NumPy would take a tuple for an axis."""
+    items = [labels]
     for size in shape:
-        rows = list(map(by_position, rows))
+        rows = list(map(by_position, items))
         if not all(isinstance(row, Sized) and len(row) == size for row in rows):
-            raise ValueError(f"the labels of example {index} must have shape {shape}")
-        rows = [x for row in rows for x in (row.tolist() if hasattr(row, "tolist") else row)]
-    return as_list(rows)
+            raise ValueError(f"the labels must have shape {shape}")
+        items = [x for row in rows for x in (row.tolist() if hasattr(row, "tolist") else row)]
+    return as_label_list(items)
 
 
-def _grid_edges(index: int, graph: Graph, shape: tuple[int, ...], given: Mapping) -> dict:
+def _grid_edge_features(index: int, graph: Graph, example: GridExample) -> dict[str, np.ndarray]:
+    """Check the edge features of example `index`, and flatten them to (edges, features)."""
+    shape, (_, by_direction) = _grid_shape(example), _image_and_edges(example)
     matrices = {}
-    for name, values in given.items():
+    for name, given in by_direction.items():
         if name not in graph.groups:
             raise ValueError(f"example {index}: {name!r} is not one of {list(graph.groups)}")
-        ends = np.unravel_index(graph.scopes[name][:, 0], shape)
-        own, values = tuple(len(np.unique(axis)) for axis in ends), np.asanyarray(values)
-        if values.shape[: len(own)] != own:
+        # The first ends of one direction's edges form a smaller grid, such as (height, width - 1).
+        first_ends = graph.scopes[name][:, 0]
+        edges_shape = tuple(len(np.unique(axis)) for axis in np.unravel_index(first_ends, shape))
+        values = np.asanyarray(given)
+        if values.shape[: len(edges_shape)] != edges_shape:
             raise ValueError(
-                f"example {index}: the {name!r} edges have shape {own}; got {values.shape}"
+                f"example {index}: the {name!r} edges have shape {edges_shape}; got {values.shape}"
             )
-        matrices[name] = encode_rows([values.reshape(len(ends[0]), -1)]).matrix
+        matrices[name] = stack_rows([values.reshape(len(first_ends), -1)]).matrix
     return matrices
 
 
-@documented
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class GridCRF(ContrastCRF):
     """A CRF on images.
@@ -185,34 +215,30 @@ class GridCRF(ContrastCRF):
         super()._record_settings()
         self.neighbours_ = self.neighbours
 
-    def _listed(self, X: Any) -> Any:
-        return examples_of(X)
+    def _listed(self, X: Any) -> list[GridExample]:
+        return list_examples(X)
 
-    def _rows(self, X: list) -> list:
-        images = [_parts(example)[0] for example in X]
+    def _node_features(self, X: list[GridExample]) -> list[GivenRows]:
+        """Each image as a (pixels, features) array."""
+        images = [_image_and_edges(example)[0] for example in X]
         for index, image in enumerate(images):
             if np.ndim(image) not in (2, 3, 4):
                 raise ValueError(
                     f"example {index} must have shape (height, width, features); got "
                     f"{np.shape(image)}"
                 )
-        return [
-            np.reshape(np.asanyarray(image), (math.prod(_shape(image)), -1)) for image in images
-        ]
+        return [np.asanyarray(image).reshape(math.prod(_grid_shape(image)), -1) for image in images]
 
-    def _label_lists(self, X: Any, y: Any) -> list:
-        if len(y := listed(y, "y")) != len(X):
-            raise ValueError(f"X has {len(X)} examples and y has {len(y)}")
-        return [
-            own if is_whole(own) else _flat(i, own, _shape(x))
-            for i, (x, own) in enumerate(zip(X, y, strict=True))
-        ]
+    def _flat_labels(self, X: ListedX, index: int, labels: Any) -> list[VariableLabel]:
+        return _flatten_grid_labels(labels, _grid_shape(X[index]))
 
-    def _examples(self, X: Any, rows: Rows, is_training: bool) -> Examples:
-        graphs = [grid(_shape(own), self._num_states, neighbours=self.neighbours_) for own in X]
+    def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Each example's grid, and its pixel and edge features as inputs for the model."""
+        shapes = map(_grid_shape, X)
+        graphs = [grid(shape, self._num_states, neighbours=self.neighbours_) for shape in shapes]
         inputs = [
-            {UNARY: x} | _grid_edges(index, graph, _shape(example), _parts(example)[1])
-            for index, (x, graph, example) in enumerate(zip(rows.split(), graphs, X, strict=True))
+            {UNARY: pixels} | _grid_edge_features(index, graphs[index], X[index])
+            for index, pixels in enumerate(rows.split())
         ]
         return graphs, inputs
 
@@ -223,12 +249,18 @@ class GridCRF(ContrastCRF):
 
         `known`, `forbidden` and `joint` are as for `ChainCRF.predict`.
         """
-        indices = self._predict_indices(X := self._fitted_on(X), known, forbidden, joint)
+        X = self._listed_for_prediction(X)
+        labellings = self._predict_indices(X, known, forbidden, joint)
         return [
-            self.classes_[i].reshape(_shape(image)) for i, image in zip(indices, X, strict=True)
+            self.classes_[indices].reshape(_grid_shape(example))
+            for indices, example in zip(labellings, X, strict=True)
         ]
 
     def predict_proba(self, X: Any, *, known: Any = None, forbidden: Any = None) -> Any:
-        """(height, width, classes) marginals for each of X, given `known` and `forbidden`."""
-        marginals = super().predict_proba(X := self._fitted_on(X), known=known, forbidden=forbidden)
-        return [b.reshape(*_shape(image), -1) for b, image in zip(marginals, X, strict=True)]
+        """(height, width, classes) marginals for each image of X, given `known` and `forbidden`."""
+        X = self._listed_for_prediction(X)
+        flat_marginals = super().predict_proba(X, known=known, forbidden=forbidden)
+        return [
+            marginals.reshape(*_grid_shape(example), -1)
+            for marginals, example in zip(flat_marginals, X, strict=True)
+        ]

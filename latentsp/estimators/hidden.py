@@ -1,4 +1,9 @@
-"""One class for a whole sequence or graph."""
+"""`HiddenCRF`, which gives one class to a whole sequence or graph.
+
+Each class has several hidden states, and each variable takes one state. Edges forbid neighbours to
+take states of different classes, so all the variables of an example have the same class. The
+example's label is therefore put on its first variable, and the prediction is read from there.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,69 +11,93 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import sparse
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import BaseCRF, documented
-from latentsp.estimators.features import Rows
-from latentsp.estimators.fitting import Examples
-from latentsp.estimators.graph import edge_features, edge_graph, graph_examples
-from latentsp.estimators.labels import options
-from latentsp.estimators.linear import pairwise_model
-from latentsp.estimators.ranking import weighted_share
-from latentsp.estimators.room import Job
+from latentsp.estimators.base import BaseCRF, GraphsAndInputs, with_shared_docs
+from latentsp.estimators.features.reading import FeatureTable, ListedX, check_columns
+from latentsp.estimators.features.rows import FeatureRows, GivenRows
+from latentsp.estimators.graph import (
+    given_edge_features,
+    list_graph_examples,
+    pairwise_graph,
+    read_edge_features,
+)
+from latentsp.estimators.labels.values import VariableLabel, as_label_list, candidates, hardened
+from latentsp.estimators.labels.votes import Votes
+from latentsp.estimators.linear import Inputs, Weights, pairwise_model
+from latentsp.estimators.scorers import weighted_accuracy
 from latentsp.estimators.sequences import SequenceCRF
-from latentsp.estimators.tabular import Table, table_targets
+from latentsp.estimators.training.preparation import Targets, TrainingSetup
 from latentsp.graphs.graph import UNARY, Graph
 
 
-def _within_classes(blocks: Any, fill: float) -> Any:
-    """(..., classes, states, states) as a table over all states, with `fill` between classes."""
-    classes, states = blocks.shape[-3:-1]
-    same = jnp.eye(classes, dtype=bool)[(None,) * (blocks.ndim - 3)][..., None, :, None]
-    return jnp.where(same, blocks[..., None, :], fill).reshape(
-        *blocks.shape[:-3], *[classes * states] * 2
-    )
+def _block_diagonal(class_tables: HostOrDevice, fill: float) -> Array:
+    """Lay (..., classes, S, S) tables along the diagonal of a (..., classes × S, classes × S) one.
+
+    The entries for two states of different classes are `fill`.
+    """
+    *leading, num_classes, per_class, _ = class_tables.shape
+    # The result is built with the axes (..., first class, its state, second class, its state).
+    is_same_class = jnp.eye(num_classes, dtype=bool)[(None,) * len(leading)][..., None, :, None]
+    table = jnp.where(is_same_class, class_tables[..., None, :], fill)
+    return table.reshape(*leading, num_classes * per_class, num_classes * per_class)
 
 
-def hidden_model(params: dict, x: dict) -> dict:
-    """Neighbours must share a class, so a connected graph has one."""
-    blocks = params["edges"]
-    barrier = _within_classes(jnp.zeros(blocks.shape[-3:]), -jnp.inf)
-    return pairwise_model(params | {"edges": _within_classes(blocks, 0), "forbidden": barrier}, x)
+def hidden_model(params: Weights, x: Inputs) -> dict:
+    """`pairwise_model` with a table for each class's states, and no edge between two classes."""
+    class_tables = params["edges"]
+    forbidden = _block_diagonal(jnp.zeros(class_tables.shape[-3:]), -jnp.inf)
+    tables = _block_diagonal(class_tables, 0)
+    return pairwise_model(params | {"edges": tables, "forbidden": forbidden}, x)
 
 
-def _is_graph(example: Any) -> bool:
-    return (
-        isinstance(example, tuple)
-        and len(example) in (2, 3)
-        and (
-            isinstance(example[1], Iterator)
-            or np.ndim(example[1]) == 2
-            or np.shape(example[1]) == (0,)
-        )
-    )
+def _is_graph(example: object) -> bool:
+    """Whether an example is a tuple (node features, edges, ...), and not a sequence of rows."""
+    if not isinstance(example, tuple) or len(example) not in (2, 3):
+        return False
+    edges = example[1]  # In a sequence, this would be one row of features.
+    return isinstance(edges, Iterator) or np.ndim(edges) == 2 or np.shape(edges) == (0,)
 
 
 def _is_table(X: Any) -> bool:
-    """Whether each example is one row of features."""
-    if not isinstance(X, list | tuple):
+    """Whether each example of X is one row of features, and not a sequence or a graph."""
+    if not isinstance(X, list | tuple):  # An array of sequences has three axes.
         return sparse.issparse(X) or np.asarray(X).ndim != 3
     if not X or isinstance(X[0], Iterator) or _is_graph(X[0]):
         return False
-    if hasattr(X[0], "shape"):
-        return len(X[0].shape) < 2
-    return isinstance(X[0], Mapping) or np.isscalar(X[0]) or len(X[0]) > 0 and np.isscalar(X[0][0])
+    first = X[0]
+    if hasattr(first, "shape"):
+        return len(first.shape) < 2
+    if isinstance(first, Mapping) or np.isscalar(first):
+        return True
+    return len(first) > 0 and np.isscalar(first[0])
 
 
-def _has_graphs(X: Any) -> bool:
-    return not isinstance(X, Table) and _is_graph(X[0])
+def _has_graphs(X: ListedX) -> bool:
+    return not isinstance(X, FeatureTable) and _is_graph(X[0])
 
 
-@documented
+def _read_example_classes(y: Any) -> list[VariableLabel]:
+    """One label for each example. As in scikit-learn, an array of floats must look like classes."""
+    y = by_position(y)
+    if not isinstance(y, list | tuple | np.ma.MaskedArray | Mapping | set):
+        y = column_or_1d(np.asarray(y), warn=True)
+        if y.dtype.kind == "f":
+            check_classification_targets(y[np.isfinite(y)])
+    if isinstance(y, list | tuple | np.ndarray) and any(isinstance(label, Votes) for label in y):
+        raise ValueError("HiddenCRF cannot take Votes; give each example a dict of probabilities")
+    return as_label_list(y)
+
+
+@with_shared_docs
 @dataclass(eq=False, repr=False, kw_only=True)
 class HiddenCRF(ClassifierMixin, SequenceCRF):
     """A classifier whose classes each have hidden states, by default 3, on a sequence or a graph.
@@ -88,96 +117,132 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
     def _model(self) -> ModelFunction:
         return hidden_model
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array = tags.input_tags.sparse = tags.input_tags.three_d_array = True
         return tags
 
-    def _listed(self, X: Any) -> Any:
+    def _listed(self, X: Any) -> ListedX:
+        """Check X, which holds graphs, sequences, or single rows (sequences of length 1)."""
         X = X if getattr(X, "ndim", 1) > 1 or hasattr(X, "columns") else by_position(X)
         if _is_table(X):
-            return Table.of(X)
-        return graph_examples(X) if len(X) and _is_graph(X[0]) else super()._listed(X)
+            return FeatureTable.of(X)
+        return list_graph_examples(X) if len(X) and _is_graph(X[0]) else super()._listed(X)
 
-    def _rows(self, X: list) -> list:
+    def _node_features(self, X: list) -> list[GivenRows]:
         return [example[0] for example in X] if _has_graphs(X) else X
 
-    def _read(self, X: Any, **options: bool) -> Rows:
-        if 0 in (rows := super()._read(X, **options)).sizes:
+    def _read(self, X: ListedX, *, is_first: bool = False, grow: bool = False) -> FeatureRows:
+        rows = super()._read(X, is_first=is_first, grow=grow)
+        if 0 in rows.sizes:
             raise ValueError(f"example {rows.sizes.index(0)} is empty, so it has no class")
         return rows
 
-    def _label_lists(self, X: Any, y: Any) -> list[list]:
-        if len(labels := table_targets(y)) != len(X):
+    def _read_labels(self, X: ListedX, y: Any, is_training: bool) -> list[list[VariableLabel]]:
+        """Put each example's label on its first variable. The edges pass it on to the others."""
+        labels = _read_example_classes(y)
+        if len(labels) != len(X):
             raise ValueError(f"X has {len(X)} examples and y has {len(labels)}")
         sizes = [1] * len(X)
-        if not isinstance(X, Table):
-            sizes = [x.shape[0] if sparse.issparse(x) else len(x) for x in self._rows(X)]
-        # The first variable carries the label; the edges pass it on.
+        if not isinstance(X, FeatureTable):
+            sizes = [x.shape[0] if sparse.issparse(x) else len(x) for x in self._node_features(X)]
         return [[label] + [None] * (size - 1) for label, size in zip(labels, sizes, strict=True)]
 
     def _offset(self, odds: np.ndarray) -> np.ndarray:
-        """No weight scores an example just once, so the odds are applied in prediction."""
+        """Add no training offset for the class weights, and keep their `odds` for prediction.
+
+        An offset would count once for each variable, but a class weight counts once per example.
+        """
         self._odds = odds
         return np.zeros(self._num_states)
 
-    def _job(self, X: Any, *arguments: Any) -> Job:  # type: ignore[override]
-        kind = BaseCRF if _has_graphs(X) else SequenceCRF
-        return kind._job(self, X, *arguments)
+    def _refuse_unlearnable(self, masks: list[np.ndarray]) -> None:
+        """Skip the check for mostly unknown labels, since only first variables ever have one."""
 
-    def _examples(self, X: Any, rows: Rows, is_training: bool) -> Examples:
+    def _training_setup(self, X: ListedX, rows: FeatureRows, targets: Targets) -> TrainingSetup:
+        """Sequences are packed end to end for training, and graphs are trained on as they are."""
+        if targets.shares is not None:
+            raise ValueError("HiddenCRF labels whole examples, and cannot take class_shares")
+        if _has_graphs(X):
+            return BaseCRF._training_setup(self, X, rows, targets)
+        return super()._training_setup(X, rows, targets)
+
+    def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Each example's chain or connected graph, and its features as inputs for the model."""
+        # The weights of the edges are (classes, states, states) after a fit on sequences. After a
+        # fit on graphs, they also have a first axis of edge features.
         if not _has_graphs(X):
             if not is_training and self.params_["edges"].ndim > 3:
                 raise ValueError("the estimator was fitted on graphs, but these are sequences")
             return super()._examples(X, rows, is_training)
         if not is_training and self.params_["edges"].ndim == 3:
             raise ValueError("the estimator was fitted on sequences, but these are graphs")
-        given = [edge_graph(i, n, X[i][1], self._num_states) for i, n in enumerate(rows.sizes)]
-        self._check_columns("edge features", [own[2] for own in X if own[2:]], is_training)
-        expected = None if is_training or len(X[0]) == 2 else self.params_["edges"].shape[:1]
-        features = edge_features(X, given, expected) or [
-            np.ones((g.groups["edges"].size, 1)) for g in given
-        ]
-        graphs, inputs = [], []
-        for index, (graph, x, own) in enumerate(zip(given, rows.split(), features, strict=True)):
-            # Join the components by edges with no features.
-            roots = np.flatnonzero(graph.depth == 0)
-            edges = np.concatenate([graph.scopes["edges"], np.stack([roots[:-1], roots[1:]], 1)])
-            graphs.append(
-                graph if len(roots) == 1 else edge_graph(index, x.shape[0], edges, self._num_states)
-            )
-            inputs.append({UNARY: x, "edges": np.pad(own, ((0, len(roots) - 1), (0, 0)))})
+
+        sizes, num_states = rows.sizes, self._num_states
+        graphs = [pairwise_graph(i, size, X[i][1], num_states) for i, size in enumerate(sizes)]
+        check_columns(self, "edge features", given_edge_features(X), is_training)
+        must_match_training = not is_training and len(X[0]) == 3
+        expected_shape = self.params_["edges"].shape[:1] if must_match_training else None
+        edge_features = read_edge_features(X, graphs, expected_shape)
+        if edge_features is None:  # Then every edge has the single feature 1.
+            edge_features = [np.ones((graph.groups["edges"].size, 1)) for graph in graphs]
+
+        # Link each graph's connected components by edges whose features are 0. Such an edge scores
+        # nothing, but still makes its two ends take the same class.
+        inputs = []
+        for i, node_features in enumerate(rows.split()):
+            roots = np.flatnonzero(graphs[i].depth == 0)  # one variable of each component
+            links = np.stack([roots[:-1], roots[1:]], 1)
+            if len(links):
+                edges = np.concatenate([graphs[i].scopes["edges"], links])
+                graphs[i] = pairwise_graph(i, sizes[i], edges, num_states)
+            with_links = np.pad(edge_features[i], ((0, len(links)), (0, 0)))
+            inputs.append({UNARY: node_features, "edges": with_links})
         return graphs, inputs
 
-    def _zero_params(self, graph: Graph, inputs: dict) -> dict[str, np.ndarray]:
-        params, states = super()._zero_params(graph, inputs), self.states_per_label_
-        return params | {
-            "edges": np.zeros((*params["edges"].shape[:-2], len(self.classes_), states, states))
-        }
+    def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
+        """Zero weights, in which the edges have one small table for the states of each class."""
+        params, per_class = super()._zero_params(graph, inputs), self.states_per_label_
+        edge_feature_shape = params["edges"].shape[:-2]
+        shape = (*edge_feature_shape, len(self.classes_), per_class, per_class)
+        return params | {"edges": np.zeros(shape)}
 
     def _transitions(self) -> np.ndarray:
-        blocks = self.params_["edges"]
-        return np.asarray(_within_classes(blocks.reshape(-1, *blocks.shape[-3:]).sum(0), 0))
+        """The (states, states) table of an edge whose features are all 1; 0 between classes."""
+        weights = self.params_["edges"]
+        class_tables = weights.reshape(-1, *weights.shape[-3:]).sum(0)
+        return np.asarray(_block_diagonal(class_tables, 0))
 
     def predict_proba(self, X: Any) -> Any:  # type: ignore[override]
         """(examples, classes) probabilities for X, in the order of `classes_`."""
-        first = [b[0] for b in self._infer(self._fitted_on(X), None, None, joint=False)]
-        odds = np.reshape(first, (-1, len(self.classes_))).astype(float) * self._odds
-        return odds / odds.sum(1, keepdims=True)
+        marginals = self._infer(self._listed_for_prediction(X), None, None, joint=False)
+        # All the variables of an example have the same class, so the first one speaks for them.
+        of_first = np.reshape([example[0] for example in marginals], (-1, len(self.classes_)))
+        weighted = of_first.astype(float) * self._odds  # This applies `class_weight`.
+        return weighted / weighted.sum(1, keepdims=True)
 
     def predict(self, X: Any) -> Any:  # type: ignore[override]
         """(examples,) classes for X."""
         check_is_fitted(self)
         if self.temperature_ == 0:
-            best = [own[0] for own in self._predict_indices(self._listed(X), joint=True)]
+            best = [indices[0] for indices in self._predict_indices(self._listed(X), joint=True)]
         else:
             best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
+    def predict_labels(self, X: Any, y: Any) -> Any:
+        """(examples,) classes, given X and whatever y says: a set, probabilities or nothing."""
+        X = self._listed_for_prediction(X)
+        labellings = self._predict_indices(X, known=y, joint=self.temperature_ == 0)
+        return self.classes_[[indices[0] for indices in labellings]]
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of X's labelled examples that get their class in y, by `sample_weight`."""
-        if len(guesses := self.predict(X).tolist()) != len(labels := table_targets(y)):
-            raise ValueError(f"X has {len(guesses)} examples and y has {len(labels)}")
-        pairs = zip(guesses, labels, strict=True)
-        hits = [[] if label is None else [guess in options(label)] for guess, label in pairs]
-        return weighted_share(hits, sample_weight)
+        """The fraction of X's labelled examples that get their class in y, by `sample_weight`."""
+        predicted, labels = self.predict(X).tolist(), _read_example_classes(y)
+        if len(predicted) != len(labels):
+            raise ValueError(f"X has {len(predicted)} examples and y has {len(labels)}")
+        hits = [
+            [] if label is None else [guess in candidates(hardened(label))]
+            for guess, label in zip(predicted, labels, strict=True)
+        ]
+        return weighted_accuracy(hits, sample_weight)

@@ -1,6 +1,11 @@
-"""Sets of labels, with an edge between every two."""
+"""`MultiLabelCRF`, which predicts several binary labels for each row of features.
+
+Each label is a variable with the classes 0 and 1, and an edge joins every two labels. The first
+state of each variable scores 0, so only its other states, called free states here, have weights.
+"""
 
 import itertools
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,45 +14,63 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import BaseCRF, documented
-from latentsp.estimators.features import Rows
-from latentsp.estimators.fitting import Examples
-from latentsp.estimators.labels import as_list, class_weights
-from latentsp.estimators.ranking import strongest, weighted_share
-from latentsp.estimators.tabular import Table
+from latentsp.estimators.base import BaseCRF, GraphsAndInputs, with_shared_docs
+from latentsp.estimators.features.reading import FeatureTable, ListedX, check_columns
+from latentsp.estimators.features.rows import FeatureRows
+from latentsp.estimators.labels.costs import read_class_weight
+from latentsp.estimators.labels.encoding import ExampleLabels
+from latentsp.estimators.labels.shares import is_example_level
+from latentsp.estimators.labels.values import VariableLabel, as_label_list, candidates
+from latentsp.estimators.labels.votes import Votes
+from latentsp.estimators.linear import Inputs, Weights, strongest
+from latentsp.estimators.scorers import weighted_accuracy
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.learning.models import product
 from latentsp.model.evidence import as_mask
 
+NOT_BINARY = "y must be (examples, labels) of 0 and 1, with None or NaN for unknown"
 
-def multilabel_model(params: dict, x: dict) -> dict:
-    """The first state of each label scores 0, so that a weight means "for this label"."""
+
+def multilabel_model(params: Weights, x: Inputs) -> dict:
+    """One example's potentials, from its single row of features.
+
+    The first state of each label scores 0, so a positive weight speaks for that label being 1.
+    `x["offset"]` is (states,) or (labels, states), and is added to the unary scores.
+    """
     offset = jnp.atleast_2d(x["offset"])
-    unary = (product(x[UNARY], params[UNARY])[0] + params["bias"]).reshape(-1, offset.shape[1] - 1)
+    num_free_states = offset.shape[1] - 1
+    scores = product(x[UNARY], params[UNARY])[0] + params["bias"]
+    unary = jnp.pad(scores.reshape(-1, num_free_states), ((0, 0), (1, 0)))
     edges = jnp.pad(params["edges"], ((0, 0), (1, 0), (1, 0)))
-    return {UNARY: jnp.pad(unary, ((0, 0), (1, 0))) + offset, "edges": edges}
+    return {UNARY: unary + offset, "edges": edges}
 
 
 @dataclass(frozen=True)
 class CostsByLabel:
-    """A task loss with a matrix of costs for each label. Equal ones share a compiled program."""
+    """A task loss with a matrix of costs for each label.
+
+    The costs are a tuple so that the object is hashable, and equal ones reuse a compiled program.
+    """
 
     costs: tuple[float, ...]  # (labels, true states, predicted states), flattened
-    states: int
+    num_states: int
 
     def __call__(self, labels: Array) -> dict[str, Array]:
-        allowed = as_mask(labels, self.states)
-        costs = jnp.array(self.costs).reshape(-1, self.states, self.states)
+        """The cost of predicting each state: its least against any state that the label allows."""
+        allowed = as_mask(labels, self.num_states)
+        costs = jnp.array(self.costs).reshape(-1, self.num_states, self.num_states)
         least = jnp.where(allowed[:, :, None], costs, jnp.inf).min(1)
-        return {UNARY: jnp.where(allowed.all(1, keepdims=True), 0, least)}
+        is_unknown = allowed.all(1, keepdims=True)
+        return {UNARY: jnp.where(is_unknown, 0, least)}
 
 
-@documented
+@with_shared_docs
 class MultiLabelCRF(ClassifierMixin, BaseCRF):
     """A fully connected CRF on binary labels.
 
@@ -63,103 +86,120 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
 
     @property
     def classes_(self) -> np.ndarray:  # type: ignore[override]
-        return np.tile(self._labels, (self.n_labels_, 1))
+        return np.tile(self._classes, (self.n_labels_, 1))
 
     @property
-    def _labels(self) -> np.ndarray:
+    def _classes(self) -> np.ndarray:
         return np.array([0, 1])
 
     @property
     def _model(self) -> ModelFunction:
         return multilabel_model
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.two_d_array = tags.input_tags.sparse = tags.target_tags.multi_output = True
         tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, False
         tags.target_tags.single_output = False
         return tags
 
-    def _listed(self, X: Any) -> Any:
-        return Table.of(X)
+    def _listed(self, X: Any) -> FeatureTable:
+        return FeatureTable.of(X)
 
-    def _sizes(self, rows: Rows) -> list[int]:
+    def _variable_counts(self, rows: FeatureRows) -> list[int]:
         return [self.n_labels_] * len(rows.sizes)
 
-    def _check_targets(self, y: Any, is_training: bool) -> None:
-        self._check_columns("y", [y], is_training)
+    def _flat_labels(self, X: ListedX, index: int, labels: Any) -> list[VariableLabel]:
+        """Check one row of y. Each label must be 0, 1, a dict of their probabilities or unknown."""
+        if not np.iterable(labels) or isinstance(labels, Set):
+            raise ValueError(NOT_BINARY)
+        row = as_label_list(labels)
+        if any(isinstance(label, frozenset) or set(candidates(label)) - {0, 1} for label in row):
+            raise ValueError(NOT_BINARY)
+        return row
 
-    def _label_lists(self, X: Any, y: Any) -> list[list]:
+    def _read_labels(self, X: ListedX, y: Any, is_training: bool) -> list[ExampleLabels]:
+        """Check y, a table with a column for each label. Each example gets a list or `Votes`."""
+        check_columns(self, "y", [y], is_training)
         y = y.toarray() if sparse.issparse(y) else by_position(y)
-        y = y if isinstance(y, list | tuple) else np.atleast_1d(np.asanyarray(y))
-        rows = [as_list(row) if np.iterable(row) else [2] for row in y]
-        if len(set(map(len, rows))) > 1 or not {x for row in rows for x in row} <= {0, 1, None}:
-            raise ValueError(
-                "y must be (examples, labels) of 0 and 1, with None or NaN for unknown"
-            )
+        y = y if isinstance(y, list | tuple) else list(np.atleast_1d(np.asanyarray(y)))
+        if any(map(is_example_level, y)):  # a set of tags, or `Shares`
+            raise ValueError(NOT_BINARY)
+        rows = super()._read_labels(X, y, is_training)
+        if len({len(row) for row in rows if isinstance(row, list)}) > 1:
+            raise ValueError(NOT_BINARY)
         return rows
 
-    def _find_classes(self, labels: list) -> None:
-        self.n_labels_ = len(labels[0])
+    def _find_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
+        """The classes are always 0 and 1, so only count the labels, in the first row of y."""
+        rows_by_example = (
+            given.by_source.values() if isinstance(given, Votes) else [given] for given in labels
+        )
+        first_row = next(itertools.chain.from_iterable(rows_by_example), ())
+        self.n_labels_ = len(first_row)
 
     def _class_weights(self, masks: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """(labels, 2) class weights. With "balanced", each label is balanced by itself."""
         by_label = np.stack(masks, 1)[:, :, None]  # (labels, examples, one variable, 2)
         return np.array(
-            [class_weights(self.class_weight, self._labels, own, weights) for own in by_label]
+            [read_class_weight(self.class_weight, self._classes, m, weights) for m in by_label]
         )
 
-    def _task_loss(self, costs: np.ndarray) -> Any:
-        if (costs == costs[:1]).all():  # a matrix is data, so a new one compiles nothing
+    def _as_task_loss(self, costs: np.ndarray) -> np.ndarray | Callable:
+        """Convert (labels, states, states) costs to a `task_loss` that `latentsp.train` accepts."""
+        # One matrix is an argument of the compiled program, so its values can change for free.
+        if (costs == costs[:1]).all():
             return costs[0]
         return CostsByLabel(tuple(costs.ravel().tolist()), self._num_states)
 
-    def _pairs(self) -> np.ndarray:
+    def _label_pairs(self) -> np.ndarray:
+        """The (edges, 2) pairs of labels (i, j) with i < j."""
         return np.array(list(itertools.combinations(range(self.n_labels_), 2)), int).reshape(-1, 2)
 
-    def _examples(self, X: Any, rows: Rows, is_training: bool) -> Examples:
-        graph = factor_graph(np.full(self.n_labels_, self._num_states), {"edges": self._pairs()})
+    def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Every example has the same complete graph, and its one row of features as input."""
+        num_states = np.full(self.n_labels_, self._num_states)
+        graph = factor_graph(num_states, {"edges": self._label_pairs()})
         return [graph] * len(X), [{UNARY: x} for x in rows.split()]
 
-    def _zero_params(self, graph: Graph, inputs: dict) -> dict[str, np.ndarray]:
-        free = self._num_states - 1
+    def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
+        num_free_states = self._num_states - 1  # The first state of each label has no weights.
         return {
-            UNARY: np.zeros((self.n_features_in_, self.n_labels_ * free)),
-            "bias": np.zeros(self.n_labels_ * free),
-            "edges": np.zeros((len(self._pairs()), free, free)),
+            UNARY: np.zeros((self.n_features_in_, self.n_labels_ * num_free_states)),
+            "bias": np.zeros(self.n_labels_ * num_free_states),
+            "edges": np.zeros((len(self._label_pairs()), num_free_states, num_free_states)),
         }
 
     def predict(self, X: Any, *, known: Any = None, joint: bool | None = None) -> Any:  # type: ignore[override]
         """(examples, labels) of 0 and 1 for X; `known` and `joint` are as for `ChainCRF`."""
-        return np.array(self._predict_indices(self._fitted_on(X), known, None, joint), int)
+        X = self._listed_for_prediction(X)
+        return np.array(self._predict_indices(X, known, joint=joint), int)
 
     def predict_proba(self, X: Any, *, known: Any = None) -> Any:  # type: ignore[override]
         """(examples, labels): the probability that each label is 1, given X and any `known`."""
-        return np.array(self._infer(self._fitted_on(X), known, None, joint=False))[..., 1]
+        X = self._listed_for_prediction(X)
+        return np.array(self._infer(X, known, None, joint=False))[..., 1]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of X whose known labels in y are all predicted, by `sample_weight`."""
-        return weighted_share(
-            [[all(hits)] if hits else [] for hits in self._hits(X, y)], sample_weight
-        )
+        """The fraction of X whose known labels in y are all predicted, by `sample_weight`."""
+        # An example counts as one hit or miss, and not at all if none of its labels is known.
+        exact_matches = [[all(hits)] if hits else [] for hits in self._hits(X, y)]
+        return weighted_accuracy(exact_matches, sample_weight)
 
     def _state_names(self) -> list:
-        states = range(1, self._num_states)
-        return [
-            label if len(states) == 1 else (label, s)
-            for label in range(self.n_labels_)
-            for s in states
-        ]
+        """A name for each column of the unary weights: the label's index, or (index, state)."""
+        free_states = range(1, self._num_states)
+        if len(free_states) == 1:
+            return list(range(self.n_labels_))
+        return [(label, state) for label in range(self.n_labels_) for state in free_states]
 
     def strongest_transitions(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(label, label, weight) for the `count` pairs that attract or repel most."""
         check_is_fitted(self)
-        free = self._num_states - 1
-        table = np.zeros((self.n_labels_, self.n_labels_, free, free))
-        table[tuple(self._pairs().T)] = self.params_["edges"]
-        names = self._state_names()
-        return strongest(
-            table.swapaxes(1, 2).reshape(len(names), -1),
-            min(count, self.params_["edges"].size),
-            names,
-            names,
-        )
+        weights, names = self.params_["edges"], self._state_names()
+        num_free_states = self._num_states - 1  # The first state of each label has no weights.
+        tables = np.zeros((self.n_labels_, self.n_labels_, num_free_states, num_free_states))
+        tables[tuple(self._label_pairs().T)] = weights
+        # The matrix has a row and a column for each (label, state). Its lower triangle is zero.
+        matrix = tables.swapaxes(1, 2).reshape(len(names), -1)
+        return strongest(matrix, min(count, weights.size), names, names)

@@ -1,23 +1,77 @@
-"""F1 scores for taggers, in the form that scikit-learn's `scoring=` takes."""
+"""Compare predictions with labels: accuracy for `score`, and F1 scorers for `scoring=`.
 
-import itertools
+A chunk is a run of tokens that a scheme such as BIO tags as one entity or phrase. A tag such as
+"B-PER" has a prefix, which gives the token's place in the chunk, and the chunk's kind.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from sklearn.metrics import f1_score
 
 from latentsp.core.containers import listed
-from latentsp.estimators.labels import as_list, check_counts, options
+from latentsp.data.dataset import check_weights
+from latentsp.estimators.labels.encoding import ExampleLabels
+from latentsp.estimators.labels.schemes import CLOSES, OPENS, split_tag
+from latentsp.estimators.labels.shares import is_example_level
+from latentsp.estimators.labels.values import (
+    VariableLabel,
+    as_label_list,
+    candidates,
+    check_label_counts,
+    hardened,
+)
+from latentsp.estimators.labels.votes import Votes, flatten_votes, with_consensus
 
-OPENS, CLOSES = "BSU", "ESLU"
-PREFIXES = {"O", *map("".join, itertools.product("BIESLU", ("", "-", "_")))}
+Chunk = tuple[int, int, str]  # its first position, the position after its last, and its kind
 
 
-def _guesses(estimator: Any, X: Any, y: Any) -> Iterator[tuple[list, list]]:
-    """Through `predict`, so that pipelines and searches can be scored too."""
-    from_x, given = (list(map(as_list, listed(part, "y"))) for part in (estimator.predict(X), y))
-    check_counts(list(map(len, from_x)), given, "y")
-    return zip(from_x, given, strict=True)
+def _with_true_labels(
+    predicted: list[list], labels: list[ExampleLabels]
+) -> Iterator[tuple[list, list[VariableLabel]]]:
+    """Pair each example's predictions with its true labels: each a class, a set of them or None.
+
+    `Votes` count as their consensus, and a soft label counts as its likeliest classes.
+    """
+    if any(map(is_example_level, labels)):
+        raise ValueError("a score needs a label or None for each variable, not tags or Shares")
+    sizes = list(map(len, predicted))
+    if len(labels) == len(sizes):  # Otherwise the next check raises.
+        labels = with_consensus(labels, sizes)
+    check_label_counts(sizes, labels, "y")
+    true = [[x if type(x) is str else hardened(x) for x in example] for example in labels]
+    return zip(predicted, true, strict=True)
+
+
+def label_hits(predicted: list[list], labels: list[ExampleLabels]) -> list[list[bool]]:
+    """For each example and each of its known labels, whether the label allows the prediction."""
+    return [
+        [guess in candidates(x) for guess, x in zip(guesses, true, strict=True) if x is not None]
+        for guesses, true in _with_true_labels(predicted, labels)
+    ]
+
+
+def weighted_accuracy(hits: list[list[bool]], sample_weight: Any) -> float:
+    """The fraction of all the examples' `hits` that are True, each with its example's weight."""
+    weights = np.asarray(check_weights(sample_weight, len(hits)))
+    total = weights @ list(map(len, hits))
+    if not total:
+        raise ValueError("there is no known label to score against")
+    return float(weights @ list(map(sum, hits)) / total)
+
+
+def _read_taggings(predicted: Any, y: Any) -> Iterator[tuple[list, list[VariableLabel]]]:
+    """Check predictions and labels as users hold them, and pair them example by example."""
+
+    def read(given: Any) -> ExampleLabels:
+        if isinstance(given, Votes):
+            return flatten_votes(given, as_label_list)
+        return given if is_example_level(given) else as_label_list(given)
+
+    guesses = list(map(as_label_list, listed(predicted, "the predictions")))
+    return _with_true_labels(guesses, list(map(read, listed(y, "y"))))
 
 
 def token_f1(estimator: Any, X: Any, y: Any, *, average: str = "macro", ignore: Any = ()) -> float:
@@ -41,55 +95,115 @@ def token_f1(estimator: Any, X: Any, y: Any, *, average: str = "macro", ignore: 
     >>> token_f1(tagger, X, [["DET", "NOUN"], ["NOUN", "NOUN"]], average="micro")
     0.75
     """
-    codes: dict = {}
-    pairs = [
-        [codes.setdefault(c, len(codes)) for c in (*options(label), guess)]
-        for example in _guesses(estimator, X, y)
-        for guess, label in zip(*example, strict=True)
-        if label is not None and (not isinstance(label, frozenset) or len(label) == 1)
-    ]
+    codes: dict = {}  # a number for each class, since scikit-learn cannot take every type of class
+    true_codes, predicted_codes = [], []
+    for guesses, labels in _read_taggings(estimator.predict(X), y):
+        for guess, label in zip(guesses, labels, strict=True):
+            if label is not None and (not isinstance(label, frozenset) or len(label) == 1):
+                (true_class,) = candidates(label)
+                true_codes.append(codes.setdefault(true_class, len(codes)))
+                predicted_codes.append(codes.setdefault(guess, len(codes)))
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-    if not (kept := [code for label, code in codes.items() if label not in ignored]):
+    kept = [code for label, code in codes.items() if label not in ignored]
+    if not kept:
         raise ValueError("there is no known label to score against")
-    return float(f1_score(*zip(*pairs, strict=True), labels=kept, average=average, zero_division=0))
+    return float(
+        f1_score(true_codes, predicted_codes, labels=kept, average=average, zero_division=0)
+    )
 
 
-def chunks(tags: list) -> set[tuple[int, int, str]]:
-    """(start, end, kind). A tag that cannot continue a chunk begins one, as in CoNLL's scoring."""
-    found, start, kind = set(), 0, None
-    for place, tag in enumerate([*tags, "O"]):
-        if not isinstance(tag, str) or tag[:2] not in PREFIXES:
-            raise ValueError(
-                f'chunk_f1 needs every tag, as "O" or with a prefix such as "B-NP"; got {tag!r}'
-            )
-        own = None if tag == "O" else tag[2:]
-        if own != kind or tag[0] in OPENS or place and tags[place - 1][0] in CLOSES:
-            if kind is not None:
-                found.add((start, place, kind))
-            start, kind = place, own
-    return found
+def _prefix_and_kind(tag: object) -> tuple[str, str]:
+    if (parts := split_tag(tag)) is None:
+        raise ValueError(f'chunk_f1 needs tags that are "O" or such as "B-NP"; got {tag!r}')
+    return parts
 
 
-def chunk_f1(estimator: Any, X: Any, y: Any) -> float:
+def _chunks(tags: list) -> set[Chunk]:
+    """The chunks of a tagging. A tag that cannot continue a chunk begins one, as in CoNLL."""
+    chunks = set()
+    start, open_kind, last_prefix = 0, None, "O"
+    # A final "O" closes any chunk that is still open.
+    for position, (prefix, kind) in enumerate(map(_prefix_and_kind, [*tags, "O"])):
+        if prefix in OPENS + "O" or kind != open_kind or last_prefix in CLOSES:
+            if open_kind is not None:
+                chunks.add((start, position, open_kind))
+            start, open_kind = position, None if prefix == "O" else kind
+        last_prefix = prefix
+    return chunks
+
+
+def _comparable_chunks(guesses: list, labels: list[VariableLabel]) -> tuple[set[Chunk], set[Chunk]]:
+    """One example's predicted chunks and true chunks, without those that touch no known tag."""
+    # A guess is taken as the true tag wherever the label allows it. Otherwise a candidate is taken.
+    true_tags = [
+        guess if label is None or guess in candidates(label) else min(candidates(label), key=repr)
+        for guess, label in zip(guesses, labels, strict=True)
+    ]
+
+    def touches_known_tag(chunk: Chunk) -> bool:
+        start, end, _ = chunk
+        return any(label is not None for label in labels[start:end])
+
+    predicted = set(filter(touches_known_tag, _chunks(guesses)))
+    return predicted, set(filter(touches_known_tag, _chunks(true_tags)))
+
+
+def chunk_f1(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    average: str | None = "micro",
+    sample_weight: Any = None,
+) -> Any:
     """F1 over whole chunks or entities, as a scorer: `GridSearchCV(..., scoring=chunk_f1)`.
 
+    A chunk counts if its kind and both its ends are right. Where a true tag is unknown the
+    prediction is taken to be right, and a chunk that touches no known tag is left out.
+
     Args:
-        estimator, X, y: a fitted `ChainCRF`, and sequences with all their tags, in the IOB, BIO,
-            BIOES or BILOU scheme.
+        estimator, X, y: a fitted `ChainCRF`, and sequences with their tags, in the IOB, BIO, IOBES,
+            BILOU or BMES scheme. Or two lists of taggings: `chunk_f1(true, predicted)`.
+        average: "micro", "macro" or "weighted", over the kinds of chunk. None gives each kind's.
+        sample_weight: one for each sequence.
 
     Returns:
-        A number from 0 to 1. A chunk counts if its kind and both its ends are right.
+        A number from 0 to 1, or a dict of them by kind.
 
     Raises:
-        ValueError: if a tag is unknown or in no such scheme, or if there is no chunk at all.
+        ValueError: if a tag is in no such scheme, or if there is no chunk at all.
 
     >>> from latentsp.estimators import ChainCRF, chunk_f1
     >>> X = [[{"word": "the"}, {"word": "cat"}], [{"word": "a"}, {"word": "dog"}]]
     >>> tagger = ChainCRF().fit(X, [["B-NP", "I-NP"], ["B-NP", None]])
     >>> chunk_f1(tagger, X, [["B-NP", "I-NP"], ["B-NP", "O"]])
     0.5
+    >>> chunk_f1([["B-PER", "O", "B-LOC"]], [["B-PER", "O", "O"]], average=None)
+    {'LOC': 0.0, 'PER': 1.0}
     """
-    pairs = [(chunks(guesses), chunks(given)) for guesses, given in _guesses(estimator, X, y)]
-    if not (total := sum(len(guesses) + len(given) for guesses, given in pairs)):
+    if average not in ("micro", "macro", "weighted", None):
+        raise ValueError(f'average must be "micro", "macro", "weighted" or None; got {average!r}')
+    if (y is None) == hasattr(estimator, "predict"):
+        raise ValueError("call chunk_f1(estimator, X, y), or chunk_f1(true, predicted)")
+    if y is None:  # The call was chunk_f1(true, predicted).
+        examples = list(_read_taggings(predicted=X, y=estimator))
+    else:
+        examples = list(_read_taggings(estimator.predict(X), y))
+    # For each kind, the weighted numbers of correct chunks, predicted chunks and true chunks.
+    counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    for example, weight in zip(examples, check_weights(sample_weight, len(examples)), strict=True):
+        predicted, true = _comparable_chunks(*example)
+        if not weight:
+            continue
+        for column, chunks in enumerate((predicted & true, predicted, true)):
+            for _, _, kind in chunks:
+                counts[kind][column] += weight
+    if not counts:
         raise ValueError("there is no chunk to score")
-    return 2 * sum(len(guesses & given) for guesses, given in pairs) / total
+    num_correct, num_predicted, num_true = np.array([counts[kind] for kind in sorted(counts)]).T
+    scores = 2 * num_correct / (num_predicted + num_true)
+    if average is None:
+        return dict(zip(sorted(counts), scores.tolist(), strict=True))
+    # Weighting each kind's F1 by its denominator gives the F1 of the pooled counts, or "micro".
+    weights = {"micro": num_predicted + num_true, "macro": None, "weighted": num_true}[average]
+    return float(np.average(scores, weights=weights)) if num_correct.any() else 0.0

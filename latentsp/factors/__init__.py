@@ -1,1 +1,1 @@
-"""What a factor is: one file for each kind."""
+"""The kinds of factor. To add a kind, subclass `Factor` in base.py."""

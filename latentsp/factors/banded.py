@@ -1,7 +1,14 @@
-"""Pairs scored by the distance between their states, whose messages need no table."""
+"""Factors on two variables that are scored by the distance |a - b| between their states.
+
+A factor's *entries* are its scores at the distances 0, 1, ..., cutoff, and the last one also holds
+for every greater distance. For a given state, the other variable's states are *near* if they are
+less than the cutoff away, and *far* otherwise. All far states have one score, so a message needs
+only their total and a few near terms, and never a full table.
+
+A *port* is a set of slots whose messages are computed by the same code.
+"""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +27,18 @@ from latentsp.factors.base import Factor
 from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Form, Port
 
-MAX_MULTIPLIED = 64  # up to this many states, a matrix product beats a scan
+# Up to this many states, the far totals are quicker by a matrix product than by scans.
+MAX_STATES_FOR_MATMUL = 64
 
 
 def _far_by_scans(ring: Semiring, cutoff: int, x: Array) -> Array:
-    """For each state, the total of those at least `cutoff` away, from running totals."""
+    """For each state on axis 1, the semiring's total of x over the states at least `cutoff` away.
 
-    def accumulate(total: Array, entry: Array) -> tuple[Array, Array]:
-        total = ring.plus(total, entry[:, None])
+    It joins a running total from the lowest state up with one from the highest state down.
+    """
+
+    def accumulate(total: Array, value: Array) -> tuple[Array, Array]:
+        total = ring.plus(total, value[:, None])
         return total, total[:, 0]
 
     start, by_state = jnp.full_like(x[:, :1], ring.zero), jnp.moveaxis(x, 1, 0)
@@ -39,7 +50,12 @@ def _far_by_scans(ring: Semiring, cutoff: int, x: Array) -> Array:
 
 
 def _far_quickly(ring: Semiring, cutoff: int, x: Array) -> Array:
-    """`_far_by_scans`. On scores it errs, but harmlessly if near is never worse than far."""
+    """The totals of x over each state's far states, without a scan.
+
+    In `Probabilities` this is exact. In `MaxPlus` it counts the near states as far ones too, and in
+    `LogDomain` a far total underflows if it is tiny beside a near state. Neither error changes the
+    message, provided that no near distance scores less than the far ones.
+    """
     if isinstance(ring, MaxPlus):
         return jnp.broadcast_to(largest(x), x.shape)
     a, b = np.indices((x.shape[1],) * 2)
@@ -51,17 +67,23 @@ def _far_quickly(ring: Semiring, cutoff: int, x: Array) -> Array:
     return through_weights(total, x, ring.temperature) if isinstance(ring, LogDomain) else total(x)
 
 
-def _across(ring: Semiring, entries: Array, x: Array) -> Array:
-    """The message out of one end, given the (rows, states, *lanes) message into the other."""
+def _message_across(ring: Semiring, entries: Array, x: Array) -> Array:
+    """The message out of one end of each factor, given the message x into its other end.
+
+    x and the result are (factors, states, ...), and `entries` is (factors or 1, cutoff + 1, ...).
+    """
     cutoff, states = entries.shape[1] - 1, x.shape[1]
-    if states > MAX_MULTIPLIED and not isinstance(ring, MaxPlus):
+    if states > MAX_STATES_FOR_MATMUL and not isinstance(ring, MaxPlus):
         far = _far_by_scans(ring, cutoff, x)
     elif isinstance(ring, LogDomain | MaxPlus):
-        repels = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]).any())
-        ways = (functools.partial(way, ring, cutoff) for way in (_far_by_scans, _far_quickly))
-        far = loops.cond(repels, *map(jax.checkpoint, ways), x)
+        # The quick totals are wrong if some near distance scores less than the far ones.
+        is_repulsive = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]).any())
+        by_scans = jax.checkpoint(functools.partial(_far_by_scans, ring, cutoff))
+        quickly = jax.checkpoint(functools.partial(_far_quickly, ring, cutoff))
+        far = loops.cond(is_repulsive, by_scans, quickly, x)
     else:
         far = _far_quickly(ring, cutoff, x)
+    # Each offset d to a near state adds one term: x shifted by d, times the entry at distance |d|.
     reach = min(cutoff, states)
     near = (
         ring.times(shifted(ring, x, d), entries[:, abs(d), None]) for d in range(1 - reach, reach)
@@ -70,16 +92,22 @@ def _across(ring: Semiring, entries: Array, x: Array) -> Array:
 
 
 class _BandKernel(Kernel):
+    """For the message-passing loop: computes only the one message that each slot asks for."""
+
     is_bilinear = True
 
     def contract(
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
-        return _across(ring, at_step(entries, step), inputs[:, 0])
+        from_other_end = inputs[:, 0]
+        return _message_across(ring, at_step(entries, step), from_other_end)
 
 
 class _ByDistance(Factor):
-    """Entry d is the score at distance d, and the last one holds for all greater distances."""
+    """A factor on two variables whose one parameter, its weight, scales a function of distance.
+
+    Entry d is the score at distance d, and the last entry holds for all greater distances too.
+    """
 
     def _multiples(self) -> np.ndarray:
         """The entries for a weight of 1."""
@@ -94,6 +122,7 @@ class _ByDistance(Factor):
 
     def _entries(self, parameters: HostOrDevice) -> Entries:
         multiples = self._multiples()[None].astype(parameters.dtype)
+        # A weight of -inf times a multiple of 0 must be 0, and not NaN.
         return namespace(parameters).where(multiples == 0, 0, parameters[:, None]) * multiples
 
     def _gradient(self, of_entries: Entries, row_shape: Axes) -> HostOrDevice:
@@ -103,11 +132,13 @@ class _ByDistance(Factor):
         return abs(states[..., 0] - states[..., 1]).clip(max=count - 1)
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
-        across = functools.partial(_across, ring, entries)
+        # Reversing the two positions gives each end the message that entered at the other.
+        across = functools.partial(_message_across, ring, entries)
         return jax.vmap(across, 1, 1)(incoming[:, ::-1])
 
     def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
-        return _across(MaxPlus(), entries[None], given[None])[0]
+        # Distance is symmetric, so it does not matter which end is given.
+        return _message_across(MaxPlus(), entries[None], given[None])[0]
 
     def _kernel(self, form: Form, port: int) -> Kernel:
         return _BandKernel()
@@ -121,7 +152,7 @@ class Potts(_ByDistance):
     of agreeing. Another arity or shape raises a `ValueError` where it is used.
 
     Attributes:
-        weight: a scalar or (F,), of either sign.
+        weight: a scalar, or (F,) for the group's F factors, of either sign.
 
     >>> import latentsp as lsp
     >>> lsp.exact(lsp.chain(3, 2), {"edges": lsp.Potts(-1.0)}, [0, -1, -1]).labels.tolist()
@@ -142,7 +173,7 @@ class TruncatedLinear(_ByDistance):
     expected score at weight 1. Another arity or shape raises a `ValueError` where it is used.
 
     Attributes:
-        weight: a finite scalar or (F,), of either sign.
+        weight: a scalar, or (F,) for the group's F factors. It is finite, of either sign.
         cutoff: a fixed positive integer. A message's cost grows with it.
 
     >>> import latentsp as lsp
@@ -162,5 +193,6 @@ class TruncatedLinear(_ByDistance):
         if not (isinstance(self.cutoff, int | np.integer) and self.cutoff >= 1):
             raise ValueError("cutoff must be a positive integer")
 
-    def _is_bad(self, parameters: Any) -> HostOrDevice:
+    def _is_bad(self, parameters: HostOrDevice) -> HostOrDevice:
+        """The weight must be finite: the entries negate it, so -inf would give scores of +inf."""
         return ~(abs(parameters) < np.inf)

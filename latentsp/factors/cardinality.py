@@ -1,4 +1,9 @@
-"""Factors scored by how many of their variables are not in state 0."""
+"""Factors scored by how many of their variables are not in state 0.
+
+A variable is *off* in state 0 and *on* in any other. A factor's *entries* are its scores for the
+counts 0, 1, ..., M of variables that are on, where the last count stands for M or more. Messages
+come from a forward and a backward recursion over the variables, whose state is the count so far.
+"""
 
 from collections.abc import Sequence
 
@@ -16,24 +21,35 @@ from latentsp.factors.constraints import Constraint, as_bits
 
 
 def _next_count(x: Array) -> Array:
+    """At each count on the last axis, x at the next count. The last count is its own successor."""
     return jnp.concatenate([x[..., 1:], x[..., -1:]], -1)
 
 
 def _totals_by_count(ring: Semiring, entries: Entries, incoming: Incoming) -> tuple[Array, Array]:
-    """(factors, positions, counts): of the variables before each position, and of those after."""
-    rest = incoming[..., 1:] if incoming.shape[2] > 1 else jnp.full_like(incoming, ring.zero)
-    off, on = incoming[..., 0].T[..., None], ring.total(rest, 2).T[..., None]
+    """The forward and backward totals of the incoming messages, each (factors, positions, counts).
+
+    before[f, j, c] is the total over the states of the variables before position j in which c are
+    on. after[f, j, c] is the total over the states of the variables after j, times the entry of the
+    final count, if c variables are on up to and including j.
+    """
+    on_states = incoming[..., 1:] if incoming.shape[2] > 1 else jnp.full_like(incoming, ring.zero)
+    # Each variable's value for being off and for being on, as (positions, factors, 1) to scan over.
+    off = incoming[..., 0].T[..., None]
+    on = ring.total(on_states, 2).T[..., None]
     last = jnp.broadcast_to(entries, (len(incoming), entries.shape[1]))
     first = jnp.full_like(last, ring.zero).at[:, 0].set(ring.one)
 
-    def forward(before: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
+    def forward(before: Array, variable: tuple[Array, Array]) -> tuple[Array, Array]:
+        if_off, if_on = variable
+        # A variable that is on moves each count up by one, except that the last stays where it is.
         capped = jnp.full_like(before, ring.zero).at[:, -1].set(before[:, -1])
-        raised = (ring.times(y, scores[1]) for y in (shifted(ring, before, 1), capped))
-        return ring.plus(ring.times(before, scores[0]), *raised), before
+        raised = (ring.times(x, if_on) for x in (shifted(ring, before, 1), capped))
+        return ring.plus(ring.times(before, if_off), *raised), before
 
-    def backward(after: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-        raised = ring.times(_next_count(after), scores[1])
-        return ring.plus(ring.times(after, scores[0]), raised), after
+    def backward(after: Array, variable: tuple[Array, Array]) -> tuple[Array, Array]:
+        if_off, if_on = variable
+        raised = ring.times(_next_count(after), if_on)
+        return ring.plus(ring.times(after, if_off), raised), after
 
     before = loops.scan(forward, first, (off, on))[1]
     after = loops.scan(backward, last, (off, on), reverse=True)[1]
@@ -41,15 +57,25 @@ def _totals_by_count(ring: Semiring, entries: Entries, incoming: Incoming) -> tu
 
 
 class _AllowedCounts:
+    """A hard constraint on how many of the variables in `scope` are on, that is, not in state 0."""
+
     def __init__(self, scope: Sequence[int], allowed: np.ndarray) -> None:
         self.scope = scope
-        self.counts = as_bits(allowed[np.minimum(np.arange(len(scope) + 1), len(allowed) - 1)])
+        entry_of_count = np.minimum(np.arange(len(scope) + 1), len(allowed) - 1)
+        self.counts = as_bits(allowed[entry_of_count])  # bit c is set if the count c is allowed
 
     def revise(self, domains: list[int]) -> list[int]:
-        on, undecided = sum(not d & 1 for d in domains), sum(d & 1 and d > 1 for d in domains)
+        """Remove the states that lead to no allowed count. Bit k of a domain stands for state k."""
+        on = sum(not d & 1 for d in domains)
+        undecided = sum(d & 1 and d > 1 for d in domains)  # these can still be either off or on
+        # Bit k is set if the count is allowed when exactly k of the undecided variables are on.
         reachable = (self.counts >> on) & ((2 << undecided) - 1)
-        keep = (1 if reachable & ((1 << undecided) - 1) else 0) | (-2 if reachable >> 1 else 0)
-        return [0 if not reachable else d & keep if d & 1 and d > 1 else d for d in domains]
+        if not reachable:
+            return [0] * len(domains)
+        may_be_off = reachable & ((1 << undecided) - 1)  # some such k leaves one of them off
+        may_be_on = reachable >> 1  # some such k is above 0
+        keep = (1 if may_be_off else 0) | (~1 if may_be_on else 0)
+        return [d & keep if d & 1 and d > 1 else d for d in domains]
 
 
 @pytree
@@ -61,7 +87,8 @@ class Cardinality(Factor):
     `ValueError` where it is used.
 
     Attributes:
-        scores: (M + 1,) or (F, M + 1): the score of each count. The last stands for M or more.
+        scores: (M + 1,), or (F, M + 1) for the group's F factors: the score of each count from 0.
+            The last stands for M or more.
 
     >>> import latentsp as lsp
     >>> graph = lsp.factor_graph([2] * 3, {"all": [(0, 1, 2)]})
@@ -122,6 +149,7 @@ class Cardinality(Factor):
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
         before, after = _totals_by_count(ring, entries, incoming)
+        # A variable that is off passes the count on unchanged. In any other state it adds one.
         off = ring.total(ring.times(before, after), 2)
         on = ring.total(ring.times(before, _next_count(after)), 2)
         return jnp.stack([off] + [on] * (incoming.shape[2] - 1), 2)

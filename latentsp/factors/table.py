@@ -1,8 +1,14 @@
-"""Factors that list a score for every joint state."""
+"""Factors that list a score for every joint state. A factor's *entries* are its table, flattened.
+
+A factor exchanges messages with one node at each *position*: first its variables and then, in a
+region graph, the inner regions that it contains. A `Form` holds the table's shape, and for each
+position a `Child` that says which of the table's axes that node spans. A *slot* is one position of
+one factor, a *port* is a run of positions whose messages are computed together, and *lanes* are
+problems that are solved side by side.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,21 +23,24 @@ from latentsp.factors.base import Factor, resize_states
 from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Child, Form, Port
 
-MAX_UNROLLED_ROWS = 8  # of a tile; up to here, one fused loop is quicker than a reduction
+# A sum or maximum over up to this many rows of a table is quicker unrolled, as one fused loop, than
+# as a reduction.
+MAX_UNROLLED_ROWS = 8
 
 
 def _strides(shape: Axes) -> list[int]:
+    """How far one step along each axis moves in a flattened array of this shape."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _child_strides(child: Child, arity: int) -> list[int]:
-    """How far each axis of a table moves the state of the child."""
+    """Strides that turn a table's joint state into a child's state: 0 on axes that it lacks."""
     strides = dict(zip(child.axes, _strides(child.shape), strict=True))
     return [strides.get(axis, 0) for axis in range(arity)]
 
 
-def _dot(states: HostOrDevice, strides: Any) -> HostOrDevice:
-    """(..., arity) states times (..., arity) strides of the same rank, or a list of strides."""
+def _flat_index(states: HostOrDevice, strides: list[int] | HostOrDevice) -> HostOrDevice:
+    """The dot product of (..., arity) joint states with strides that broadcast against them."""
     xp = namespace(states, strides)
     strides = xp.asarray(strides, np.int32)
     strides = strides.reshape((1,) * (states.ndim - strides.ndim) + strides.shape)
@@ -39,10 +48,13 @@ def _dot(states: HostOrDevice, strides: Any) -> HostOrDevice:
 
 
 @dataclass(frozen=True)
-class Tiles(Kernel):
-    """Each slot gets its table as a *tile*: (joint states of the other axes, its own states).
+class TileKernel(Kernel):
+    """Computes the messages of dense tables, with each slot's table rearranged as a *tile*.
 
-    Tiles are padded to one shape, so one contraction serves every position.
+    A tile is a matrix with a column for each state of the slot's node, and a row for each joint
+    state of the factor's other variables. The slot's message adds the other nodes' messages to the
+    tile, and reduces over the rows. Tiles are padded with -inf to one shape, so one reduction
+    serves all the `positions` of a port, which are consecutive.
     """
 
     form: Form
@@ -50,151 +62,187 @@ class Tiles(Kernel):
 
     is_bilinear = True
 
-    def _table_states(self) -> Array:
-        """(positions, other states, own states, arity): the joint state at each place of a tile."""
-        others, own = self.form.tile(self.positions)
-        shape = np.array([(*others, *own)], np.int32)
+    def _joint_states(self) -> Array:
+        """(positions, rows, columns, arity): the table's joint state at each place of each tile."""
+        row_shape, column_shape = self.form.tile(self.positions)
+        shape = (*row_shape, *column_shape)
+        # Unravel each place into indices on the tile's axes: the other variables, then the node's.
         places = jnp.arange(self.form.tile_size(self.positions), dtype=jnp.int32)[:, None]
-        digits = places // np.array([_strides((*others, *own))], np.int32) % shape
-        axes = [(*self.form.others(j), *self.form.children[j].axes) for j in self.positions]
-        states = digits[:, np.argsort(axes).astype(np.int32)].swapaxes(0, 1)
-        return states.reshape(len(axes), math.prod(others), math.prod(own), -1)
+        indices = places // np.array([_strides(shape)], np.int32) % np.array([shape], np.int32)
+        # For each position, put those indices back in the order of the table's axes.
+        table_axes = [(*self.form.others(j), *self.form.children[j].axes) for j in self.positions]
+        states = indices[:, np.argsort(table_axes).astype(np.int32)].swapaxes(0, 1)
+        return states.reshape(len(table_axes), math.prod(row_shape), math.prod(column_shape), -1)
 
     def tiles(self, entries: Array) -> Array:
-        """(factors, positions, other states, own states, lanes) from (factors, entries, lanes)."""
+        """Turn (factors, entries, lanes) tables into (factors, positions, rows, columns, lanes)."""
         shape = self.form.shape
-        if self.positions == (0, 1) and shape == (shape[0],) * 2:  # quicker than gathering them
+        if self.positions == (0, 1) and shape == (shape[0],) * 2:
+            # A square table's tiles are its transpose and itself, which is quicker than a gather.
             square = entries.reshape(len(entries), *shape, entries.shape[-1])
             return jnp.stack([square.swapaxes(1, 2), square], 1)
-        states = self._table_states()
+        states = self._joint_states()
         is_inside = (states < np.array(shape, np.int32)[None, None, None]).all(-1)
-        tiles = jnp.take(entries, _dot(states, _strides(shape)), 1, mode="clip")
+        tiles = jnp.take(entries, _flat_index(states, _strides(shape)), 1, mode="clip")
         return jnp.where(is_inside[None, ..., None], tiles, -jnp.inf)
 
     def entries(self, port: Port, entries: Array) -> Array:
+        """(steps, slots, rows, columns, lanes): the tile of each slot in each schedule step."""
         return at_slots(self.tiles(entries), port.rows, port.positions - self.positions[0])
 
-    def joined(self, positions: HostOrDevice, messages: Array) -> Array:
-        """The sum of the other slots' messages, shaped to be added to a tile."""
-        width, lanes = len(messages), messages.shape[-1]
-        if self.form.regions:  # an inner region may span any of the tile's axes
+    def sum_of_others(self, positions: HostOrDevice, messages: Array) -> Array:
+        """For each slot, the sum of the messages from its factor's other nodes, laid out as a tile.
+
+        `positions` is (slots,), and `messages` is (slots, other positions, states, lanes). The
+        result is (slots, rows, columns or 1, lanes).
+        """
+        slots, lanes = len(messages), messages.shape[-1]
+        if self.form.regions:
+            # An inner region may span any of the tile's axes. So find the state of each other node
+            # at each place of the tile, and gather that node's message there.
             strides = np.array([_child_strides(c, self.form.arity) for c in self.form.children])
-            others = np.stack([np.delete(strides, j, 0) for j in self.positions])
-            states = _dot(self._table_states()[:, None], others[:, :, None, None])
-            index = states[positions - self.positions[0]]
-            flat = index.reshape(*index.shape[:2], -1, 1)
+            other_strides = np.stack([np.delete(strides, j, 0) for j in self.positions])
+            states = _flat_index(self._joint_states()[:, None], other_strides[:, :, None, None])
+            states = states[positions - self.positions[0]]  # (slots, other nodes, rows, columns)
+            flat = states.reshape(*states.shape[:2], -1, 1)
             terms = jnp.take_along_axis(messages, flat, 2, mode="clip")
-            return terms.sum(1).reshape(width, *index.shape[2:], lanes)
+            return terms.sum(1).reshape(slots, *states.shape[2:], lanes)
+        # Each other node is one variable, so the rows are the outer sum of their messages.
+        row_shape, _ = self.form.tile(self.positions)
         total = None
-        for other, size in enumerate(self.form.tile(self.positions)[0]):
-            own = resize_states(messages[:, other], size, 1)[:, None]
-            total = own if total is None else total + own
-            total = total.reshape(width, total.shape[1] * size, 1, lanes)
+        for other, size in enumerate(row_shape):
+            message = resize_states(messages[:, other], size, 1)[:, None]
+            total = message if total is None else total + message
+            total = total.reshape(slots, total.shape[1] * size, 1, lanes)
         assert total is not None
         return total
 
     def inputs(self, port: Port, step: Scalar, messages: Array) -> Array:
-        return self.joined(at_step(port.positions, step), messages)
+        return self.sum_of_others(at_step(port.positions, step), messages)
 
     def contract(
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
-        _, width, rows, *rest = entries.shape
+        """Multiply this schedule step's tiles by the other nodes' messages, and sum the rows."""
+        _, slots, rows, *columns_and_lanes = entries.shape
         if rows > (MAX_UNROLLED if isinstance(ring, LogDomain) else MAX_UNROLLED_ROWS):
             return ring.total(ring.times(at_step(entries, step), inputs), 1)
 
         def row(j: int) -> Array:
-            """XLA vectorises this, and not a slice of the step's slice."""
+            """`entries[step, :, j]` as one slice. XLA does not vectorise a slice of a slice."""
             start = [step, *np.array([0, j, 0, 0], np.int32)]
-            sliced = lax.dynamic_slice(
-                entries, start, (1, width, 1, *rest), allow_negative_indices=False
-            )
-            return sliced.reshape(width, *rest)
+            sizes = (1, slots, 1, *columns_and_lanes)
+            sliced = lax.dynamic_slice(entries, start, sizes, allow_negative_indices=False)
+            return sliced.reshape(slots, *columns_and_lanes)
 
         return ring.plus(*(ring.times(row(j), inputs[:, j]) for j in range(rows)))
 
 
 @pytree
 class Table(Factor):
-    """Dense scores. A plain array in the potentials stands for one of these."""
+    """Dense scores. A plain array in a user's potentials is wrapped in one of these."""
 
-    scores: Any
+    scores: HostOrDevice  # (factors, *form.shape), or form.shape if all factors have one table
     form: Form = static()
 
     @classmethod
-    def of_shape(cls, scores: Any, shape: Axes) -> "Table":
+    def of_shape(cls, scores: HostOrDevice, shape: Axes) -> "Table":
+        """Tables of this shape, with no inner regions and with all positions in one port."""
         return cls(scores, Form(shape, (), (tuple(range(len(shape))),)))
 
     def _row_shape(self, shape: Axes) -> Axes:
         return shape
 
     def _entry_of(self, states: HostOrDevice, count: int) -> HostOrDevice:
-        return _dot(states, _strides(self.form.shape))
+        return _flat_index(states, _strides(self.form.shape))
 
     def _node_states(self, states: Array) -> Array:
-        inner = (_dot(states, _child_strides(c, self.form.arity)) for c in self.form.regions)
+        """The variables' (factors, arity) states, and then the state of each inner region."""
+        inner = (_flat_index(states, _child_strides(c, self.form.arity)) for c in self.form.regions)
         return jnp.column_stack([states, *inner])
 
     def _kernel(self, form: Form, port: int) -> Kernel:
-        return super()._kernel(form, port) if form.is_wide else Tiles(form, form.ports[port])
+        if form.is_high_arity:
+            return super()._kernel(form, port)
+        return TileKernel(form, form.ports[port])
 
-    def _toward(
+    def _messages_at(
         self, positions: Axes, ring: Semiring, entries: Entries, incoming: Incoming
     ) -> Array:
-        """μ at some positions, with each factor's slots side by side as the slots of a step."""
-        kernel, (size, arity, states) = Tiles(self.form, positions), incoming.shape
-        width = size * len(positions)
-        others = np.array([np.delete(np.arange(arity, dtype=np.int32), j) for j in positions])
+        """(factors, len(positions), states): each factor's messages to the nodes at `positions`.
+
+        Every (factor, position) pair is a slot of the tile kernel, which gets a single lane.
+        """
+        kernel = TileKernel(self.form, positions)
+        factors, num_positions, states = incoming.shape
+        slots = factors * len(positions)
+        every_position = np.arange(num_positions, dtype=np.int32)
+        others = np.array([np.delete(every_position, j) for j in positions])
+        # For both ends of a pair, reversing does the work of the gather.
         messages = incoming[:, ::-1] if others.tolist() == [[1], [0]] else incoming[:, others]
-        messages = messages.reshape(width, arity - 1, states, 1)
-        inputs = kernel.joined(np.tile(np.array(positions, np.int32), size), messages)
+        messages = messages.reshape(slots, num_positions - 1, states, 1)
+        inputs = kernel.sum_of_others(np.tile(np.array(positions, np.int32), factors), messages)
         tiles = kernel.tiles(entries[..., None])
-        tiles = jnp.broadcast_to(tiles, (size, *tiles.shape[1:])).reshape(width, *tiles.shape[2:])
+        tiles = jnp.broadcast_to(tiles, (factors, *tiles.shape[1:]))
+        tiles = tiles.reshape(slots, *tiles.shape[2:])
         if isinstance(ring, LogDomain) and len(ring.temperature) > 1:
-            ring = LogDomain(jnp.repeat(ring.temperature, len(positions)))
+            ring = LogDomain(jnp.repeat(ring.temperature, len(positions)))  # one for each slot
         mu = ring.total(ring.times(tiles[..., 0], inputs[..., 0]), 1)
-        return resize_states(mu.reshape(size, len(positions), mu.shape[-1]), states)
+        return resize_states(mu.reshape(factors, len(positions), mu.shape[-1]), states)
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
-        return jnp.hstack([self._toward(p, ring, entries, incoming) for p in self.form.ports])
+        by_port = [self._messages_at(port, ring, entries, incoming) for port in self.form.ports]
+        return jnp.hstack(by_port)
 
     def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
+        """The max-product message out of one end of a pair, from that `given` to the other end."""
         table = entries.reshape(*self.form.shape, -1)
-        return MaxPlus().total(
-            (given[:, None] + jnp.where(is_first, table, table.swapaxes(0, 1)))[None], 1
-        )[0]
+        # The axes are (states of the given end, states of the receiving end, factors).
+        scores = given[:, None] + jnp.where(is_first, table, table.swapaxes(0, 1))
+        return MaxPlus().total(scores[None], 1)[0]
 
-    def _joint(self, entries: Entries, incoming: Incoming) -> Entries:
-        """θ_p + Σ λ."""
+    def _joint_scores(self, entries: Entries, incoming: Incoming) -> Entries:
+        """θ_p + Σ λ: each factor's table plus all its incoming messages, as (factors, entries)."""
         shape = self.form.shape
         joint = entries.reshape(len(entries), *shape)
         for position, child in enumerate(self.form.children):
-            own = resize_states(incoming[:, position], math.prod(child.shape))
+            # Give the message an axis for each of the node's variables, of the table's sizes and in
+            # the table's order. Then broadcast it along the table's other axes.
+            message = resize_states(incoming[:, position], math.prod(child.shape))
             sizes = [shape[axis] for axis in child.axes]
-            own = resize(own.reshape(len(own), *child.shape), (len(own), *sizes))
-            own = own.transpose(0, *(1 + np.argsort(child.axes)).tolist())
-            joint = joint + jnp.expand_dims(own, [1 + axis for axis in self.form.others(position)])
+            message = resize(message.reshape(len(message), *child.shape), (len(message), *sizes))
+            message = message.transpose(0, *(1 + np.argsort(child.axes)).tolist())
+            other_axes = [1 + axis for axis in self.form.others(position)]
+            joint = joint + jnp.expand_dims(message, other_axes)
         return joint.reshape(len(joint), math.prod(shape))
 
     def _total(self, ring: Semiring, entries: Entries, incoming: Incoming) -> PerFactor:
-        return ring.total(self._joint(entries, incoming), 1)
+        return ring.total(self._joint_scores(entries, incoming), 1)
+
+    def _beliefs(self, temperature: PerFactor, entries: Entries, incoming: Incoming) -> Entries:
+        return softmax(self._joint_scores(entries, incoming), temperature)[0]
 
     def _read(
         self, temperature: Array, entries: Array, incoming: Array
-    ) -> tuple[Array, Array, Any]:
+    ) -> tuple[Array, Array, Array | tuple[Array, ...]]:
+        """Each factor's soft maximum, its belief, and the belief's marginal at each position.
+
+        All come from one softmax of the table plus the (positions, states, lanes, factors) incoming
+        messages. Every array ends in the axes (lanes, factors).
+        """
         if self.form.regions:
             return super()._read(temperature, entries, incoming)
-        shape, (_, states, *rest) = self.form.shape, incoming.shape
+        shape = self.form.shape
+        _, states, *lanes_and_factors = incoming.shape
         joint = entries.reshape(*shape, *entries.shape[1:])
         for axis, size in enumerate(shape):
             joint += jnp.expand_dims(incoming[axis, :size], self.form.others(axis))
-        beliefs, total = softmax_over_first(joint.reshape(-1, *rest), temperature)
+        beliefs, total = softmax_over_first(joint.reshape(-1, *lanes_and_factors), temperature)
 
         def marginal(axis: int) -> Array:
-            own = beliefs.reshape(math.prod(shape[:axis]), shape[axis], -1, *rest)
-            return resize(over_first(lax.add, over_first(lax.add, own).swapaxes(0, 1)), [states])
+            """Sum out the table's earlier axes and then its later ones, and pad the states."""
+            table = beliefs.reshape(math.prod(shape[:axis]), shape[axis], -1, *lanes_and_factors)
+            without_earlier = over_first(lax.add, table)
+            return resize(over_first(lax.add, without_earlier.swapaxes(0, 1)), [states])
 
         return total, beliefs, tuple(map(marginal, range(len(shape))))
-
-    def _beliefs(self, temperature: PerFactor, entries: Entries, incoming: Incoming) -> Entries:
-        return softmax(self._joint(entries, incoming), temperature)[0]

@@ -1,4 +1,7 @@
-"""The factor graphs that users ask for."""
+"""The public builders of factor graphs: `factor_graph`, `chain` and `grid`.
+
+A *group* is the factors under one name. Its scores go under the same key in the potentials.
+"""
 
 import functools
 import math
@@ -13,10 +16,12 @@ from latentsp.graphs.compiler import compile_graph, draft_groups
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.validation import check_groups, check_num_states
 
+# Data sets repeat the sizes of their chains and grids, so those are cached. Larger ones than this
+# are not, because they would hold too much memory.
 MAX_CACHED_VARIABLES = 20_000
-LEAST_WAVEFRONT = (
-    32  # pixels on a side; smaller grids are decoded like any graph, and share programs
-)
+# A grid with at least this many pixels on each side is decoded by an algorithm for grids alone,
+# which is compiled for each shape. Smaller grids are decoded like any graph, and share programs.
+MIN_WAVEFRONT_SIDE = 32
 
 
 def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None = None) -> Graph:
@@ -60,9 +65,8 @@ def chain(length: int, num_states: int) -> Graph:
     >>> lsp.chain(3, 2).scopes["edges"].tolist()
     [[0, 1], [1, 2]]
     """
-    return _lattice(
-        (check_count("length", length, 0),), check_count("num_states", num_states, 1), None
-    )
+    shape = (check_count("length", length, 0),)
+    return _lattice(shape, check_count("num_states", num_states, 1), neighbours=None)
 
 
 def grid(shape: tuple[int, ...], num_states: int, *, neighbours: int = 4) -> Graph:
@@ -98,6 +102,7 @@ def grid(shape: tuple[int, ...], num_states: int, *, neighbours: int = 4) -> Gra
 
 
 def check_count(name: str, value: int, least: int) -> int:
+    """The argument called `name` as an int. Raises ValueError unless it is one, `least` or more."""
     if not hasattr(value, "__index__") or np.ndim(value) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}")
     return operator.index(value)
@@ -109,20 +114,22 @@ def _build(
     max_states: int,
     colours: np.ndarray | None = None,
 ) -> Graph:
+    """Compile checked numbers of states and scopes. `colours` is a colouring to try first."""
     groups, merges = draft_groups(counts, scopes, max_states)
     return compile_graph(counts, groups, merges, max_states, colours=colours)
 
 
 def _lattice(shape: tuple[int, ...], num_states: int, neighbours: int | None) -> Graph:
-    """A grid, or with no `neighbours` a chain. Small ones are cached: data sets repeat them."""
-    small = math.prod(shape) <= MAX_CACHED_VARIABLES
-    build = _build_lattice if small else _build_lattice.__wrapped__
+    """A grid, or a chain if `neighbours` is None. A small one comes from the cache."""
+    is_small = math.prod(shape) <= MAX_CACHED_VARIABLES
+    build = _build_lattice if is_small else _build_lattice.__wrapped__
     return build(shape, num_states, neighbours)
 
 
 @functools.lru_cache(maxsize=256)
 def _build_lattice(shape: tuple[int, ...], num_states: int, neighbours: int | None) -> Graph:
     pixel = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    # For each group, the first and the second pixels of its edges, as two shifted views.
     pairs = {"horizontal" if neighbours else "edges": (pixel[..., :-1], pixel[..., 1:])}
     colours = None
     if neighbours:
@@ -132,9 +139,11 @@ def _build_lattice(shape: tuple[int, ...], num_states: int, neighbours: int | No
     if neighbours == 8:
         pairs["diagonal"] = pixel[..., :-1, :-1], pixel[..., 1:, 1:]
         pairs["antidiagonal"] = pixel[..., :-1, 1:], pixel[..., 1:, :-1]
+        # Four colours, one for each pixel of a 2×2 square. Odd slices swap the columns' colours.
         *slices, row, column = np.indices(shape)
         colours = (2 * (row % 2) + (column + sum(slices)) % 2).ravel()
     scopes = {name: np.stack(pairs[name], -1).reshape(-1, 2) for name in sorted(pairs)}
     graph = _build(np.full(pixel.size, num_states, np.int32), scopes, num_states, colours)
-    has_wavefront = neighbours == 4 and len(shape) == 2 and min(shape) >= LEAST_WAVEFRONT
+    # Recording the shape in `lattice` is what lets decoding use its algorithm for grids.
+    has_wavefront = neighbours == 4 and len(shape) == 2 and min(shape) >= MIN_WAVEFRONT_SIDE
     return replace(graph, lattice=shape) if has_wavefront else graph

@@ -1,4 +1,13 @@
-"""Turn checked scopes into a `Graph`."""
+"""Turn checked scopes (the variables of each factor) into a `Graph`, in NumPy.
+
+`draft_groups` makes a *group* of the factors under each name. `compile_graph` then derives what the
+algorithms need: spanning forests, a colouring, and the *skeleton* of indices that they loop over.
+
+A group's *outer* rows are its factors, apart from padding, duplicates and regions that lie inside
+others.
+
+The `children` of a family of factors are a (factors, positions) array of their variables.
+"""
 
 from dataclasses import replace
 
@@ -16,14 +25,24 @@ from latentsp.graphs.merging import find_merges
 def draft_groups(
     num_states: np.ndarray, scopes: dict[str, np.ndarray], max_states: int
 ) -> tuple[dict[str, Group], tuple[Merge, ...]]:
-    """The groups of a factor graph: every row that is not merged away is an outer region."""
+    """The groups of a factor graph, and the merges of factors that have the same variables.
+
+    Every row that is not merged away is a factor. `compile_graph` fills in `rooted`.
+    """
     kept, merges = find_merges(scopes)
     groups = {}
     for name, rows in scopes.items():
+        # Each axis of the table is as long as the most states of any variable at that position.
         shape = num_states[rows].max(0).tolist() if len(rows) else [max_states] * rows.shape[1]
-        real = np.ones(len(rows), bool)
         groups[name] = Group(
-            rows, real, kept[name], ~real, np.zeros_like(rows), {}, tuple(shape), ()
+            scopes=rows,
+            real=np.ones(len(rows), bool),
+            outer=kept[name],
+            inner=np.zeros(len(rows), bool),
+            rooted=np.zeros_like(rows),
+            regions={},
+            shape=tuple(shape),
+            region_axes=(),
         )
     return groups, merges
 
@@ -31,19 +50,28 @@ def draft_groups(
 def _colour_layers(
     sizes: dict[str, int], factors: list[Group], guess: np.ndarray
 ) -> dict[str, np.ndarray]:
+    """Colour the nodes of all layers together, and return the colours of each layer.
+
+    A layer is the variables, or one group's inner regions, and `sizes` gives the length of each.
+    `guess` is a colouring of the variables to try first.
+    """
     starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 
-    def members(group: Group) -> np.ndarray:
-        parts = [np.where(ids < 0, -1, ids + starts[k]) for k, ids in group.children.items()]
-        return np.hstack(parts)[group.outer]
+    def nodes_of(group: Group) -> np.ndarray:
+        """Each factor's nodes, numbered across all layers; -1 for none."""
+        by_layer = group.children.items()
+        columns = [np.where(ids < 0, -1, ids + starts[layer]) for layer, ids in by_layer]
+        return np.hstack(columns)[group.outer]
 
-    cliques = [members(group) for group in factors if not group.is_wide]
+    # A high-arity factor is left out, because it would need a colour for each of its variables.
+    scopes = [nodes_of(group) for group in factors if not group.is_high_arity]
     total = sum(sizes.values())
-    colours = colour(total, cliques, np.pad(guess, (0, total - len(guess))))
+    colours = colour(total, scopes, np.pad(guess, (0, total - len(guess))))
     return {layer: colours[starts[layer] :][:size] for layer, size in sizes.items()}
 
 
 def _is_chain(size: int, groups: dict[str, Group]) -> bool:
+    """Whether there is just one group, with the rows (0, 1), (1, 2) and so on."""
     path = np.column_stack([np.arange(size - 1), np.arange(1, size)])
     return len(groups) == 1 and all(np.array_equal(g.scopes, path) for g in groups.values())
 
@@ -57,16 +85,20 @@ def compile_graph(
     is_region_graph: bool = False,
     colours: np.ndarray | None = None,
 ) -> Graph:
-    """Root, weight, colour and lay out the groups. `colours` is a colouring to try first."""
+    """Complete a graph from its groups. `colours` is a colouring of the variables to try first."""
     size = len(num_states)
     factors = tuple(name for name, group in groups.items() if group.outer.any())
-    sizes = {UNARY: size} | {name: g.size for name, g in groups.items() if g.inner.any()}
+    layer_sizes = {UNARY: size} | {name: g.size for name, g in groups.items() if g.inner.any()}
     scopes = [groups[name].scopes[groups[name].outer] for name in factors]
     rank, predecessor = spanning.breadth_first(size, scopes)
     depth = spanning.depths(predecessor)
-    spokes = join(rows[:, 1:] for rows in scopes).size
-    is_forest = not is_region_graph and spokes == np.count_nonzero(depth)
+    # A factor on k variables links them like k - 1 edges. A graph has no cycle exactly when it has
+    # one such edge for each variable that is not a root.
+    num_edges = join(rows[:, 1:] for rows in scopes).size
+    is_forest = not is_region_graph and num_edges == np.count_nonzero(depth)
 
+    # Count the spanning forests in which each variable is a factor's parent. A forest is its only
+    # spanning forest, and a region graph is never tree-reweighted, so they need just one search.
     if is_forest or is_region_graph:
         rooted = [rank[rows] == rank[rows].min(1, keepdims=True) for rows in scopes]
         num_forests = 1
@@ -78,24 +110,25 @@ def compile_graph(
         groups = groups | {name: replace(groups[name], rooted=table)}
 
     is_ragged = bool((num_states != max_states).any())
-    guess = depth % 2 if colours is None else colours
+    guess = depth % 2 if colours is None else colours  # parity colours any bipartite graph
     draft = Graph(
         num_states=num_states,
         groups=groups,
         merges=merges,
-        colours=_colour_layers(sizes, [groups[name] for name in factors], guess),
+        colours=_colour_layers(layer_sizes, [groups[name] for name in factors], guess),
         rank=rank,
         depth=depth,
         num_forests=np.array(num_forests, np.int32),
         max_states=max_states,
         factors=factors,
-        layers=tuple(sizes),
+        layers=tuple(layer_sizes),
         is_region_graph=is_region_graph,
         is_forest=bool(is_forest),
         is_chain=bool(is_forest and _is_chain(size, groups)),
         is_ragged=is_ragged,
     )
     (graph,) = with_skeletons([with_order(draft)])
-    for array in jax.tree.leaves(graph):  # builders cache their graphs
+    # Chains and grids are cached and shared between callers, so their arrays must not change.
+    for array in jax.tree.leaves(graph):
         array.flags.writeable = False
     return graph

@@ -1,34 +1,42 @@
-"""The compiled graph: its groups as the user named them, and its skeleton.
+"""`Graph`, the structure of a model: its factors as the user named them, and what is derived.
 
-Every graph has two levels. *Factors* are the outer regions. *Nodes* are the regions that have
-parents: the variables, and in a region graph the inner regions too. Nodes come in *layers* of one
-shape each; the variables are the layer "unary".
+A *group* is the factors that the user gave under one name, with a row for each. Every graph has two
+levels. *Factors* are the outer regions, which lie inside no other. *Nodes* are the regions that lie
+inside factors and exchange messages with them: the variables, and in a region graph the inner
+regions too. Nodes come in *layers* of one shape each. The variables are the layer "unary", and each
+group with inner regions is another. The *skeleton* is the same structure without names, as the
+arrays of indices that the algorithms loop over.
+
+In the shapes below, N is the number of variables, and F is the number of rows in a group.
 """
 
 import itertools
 import math
-from types import SimpleNamespace
 
 from latentsp.core.axes import Axes, HostOrDevice
 from latentsp.core.pytree import pytree, static
-from latentsp.graphs.skeleton import MAX_NARROW_ARITY, Skeleton
+from latentsp.graphs.skeleton import MAX_LOW_ARITY, Skeleton
 
-UNARY = "unary"
-Sweep = Phase = Port = SimpleNamespace  # the first release's pickles name these classes
+UNARY = "unary"  # the key of the variables' scores, and the name of their layer
 
 
 @pytree
 class Group:
-    """Factors of one arity, whose scores arrive in one array."""
+    """The F factors that the user gave under one name. Their scores arrive in one array."""
 
-    scopes: HostOrDevice  # (F, arity)
-    real: HostOrDevice  # (F,) not padding
-    outer: HostOrDevice  # (F,) is a factor: neither merged away nor inside another region
-    inner: HostOrDevice  # (F,) takes part as a node
-    rooted: HostOrDevice  # (F, arity) the spanning forests in which this variable is the parent
-    regions: dict[str, HostOrDevice]  # layer -> (F, positions) the factor's inner regions
-    shape: Axes = static()  # of one table
-    region_axes: tuple[tuple[str, tuple[Axes, ...]], ...] = static()  # the axes of each position
+    scopes: HostOrDevice  # (F, arity) the variables of each row
+    real: HostOrDevice  # (F,) the row is not padding
+    outer: HostOrDevice  # (F,) the row is a factor: not merged away, nor inside another region
+    inner: HostOrDevice  # (F,) the row lies inside another region, and so is a node
+    # (F, arity) the number of the graph's rooted spanning forests that hold the factor with this
+    # variable as its parent, the variable nearest to the root.
+    rooted: HostOrDevice
+    # Only in a region graph: the name of another group -> (F, positions) the rows of that group
+    # that lie inside each factor, or -1. A position is one choice of the factor's axes.
+    regions: dict[str, HostOrDevice]
+    shape: Axes = static()  # of one factor's table
+    # For each key of `regions`, a pair: that name, and the table's axes at each position.
+    region_axes: tuple[tuple[str, tuple[Axes, ...]], ...] = static()
 
     @property
     def size(self) -> int:
@@ -39,8 +47,8 @@ class Group:
         return len(self.shape)
 
     @property
-    def is_wide(self) -> bool:
-        return self.arity > MAX_NARROW_ARITY
+    def is_high_arity(self) -> bool:
+        return self.arity > MAX_LOW_ARITY
 
     @property
     def children(self) -> dict[str, HostOrDevice]:
@@ -49,18 +57,18 @@ class Group:
 
     @property
     def axes(self) -> dict[str, tuple[Axes, ...]]:
-        """Layer -> for each position, the table's axes that the child there spans."""
+        """Layer -> for each position, the axes of the table that the node there covers."""
         return {UNARY: tuple((j,) for j in range(self.arity)), **dict(self.region_axes)}
 
 
 @pytree
 class Merge:
-    """Rows of one group that are added to rows of another, because the variables are the same."""
+    """Rows of one group whose tables are added to other rows, which have the same variables."""
 
-    source_rows: HostOrDevice
-    target_rows: HostOrDevice
-    source: str = static()
-    target: str = static()
+    source_rows: HostOrDevice  # padded with -1
+    target_rows: HostOrDevice  # the row that each source row is added to
+    source: str = static()  # the name of a group
+    target: str = static()  # the name of a group, which may be the same one; or "unary"
     axes: Axes = static()  # transposes a source table into the target's order
 
 
@@ -84,34 +92,40 @@ class Graph:
     ([2, 2, 2], {'unary': (3, 2), 'edges': (2, 2, 2)})
     """
 
+    # Unpickling calls `Graph.__setstate__`, which latentsp/io/old_names.py attaches to this class.
+    # It rebuilds the derived fields of a graph that an earlier release pickled.
+
     num_states: HostOrDevice  # (N,); 0 for a variable that is padding
-    groups: dict[str, Group]
-    merges: tuple[Merge, ...]
-    colours: dict[str, HostOrDevice]  # layer -> (N,); nodes of one colour share no narrow factor
-    rank: HostOrDevice  # (N,) each variable's place in a breadth-first order
-    depth: HostOrDevice  # (N,) and its distance from that search's root
-    num_forests: HostOrDevice  # () the spanning forests that `Group.rooted` counts
+    groups: dict[str, Group]  # the factors, under the names that the user gave
+    merges: tuple[Merge, ...]  # which factors are added to others on the same variables
+    # Layer -> a colour for each of its nodes. Nodes of one colour share no low-arity factor.
+    colours: dict[str, HostOrDevice]
+    rank: HostOrDevice  # (N,) each variable's place in a breadth-first search
+    depth: HostOrDevice  # (N,) each variable's distance from its root in that search
+    num_forests: HostOrDevice  # () the number of spanning forests that `Group.rooted` counts
     max_states: int = static()
-    factors: tuple[str, ...] = static()  # the groups with outer rows
-    layers: tuple[str, ...] = static()  # "unary", then the groups with inner rows
+    factors: tuple[str, ...] = static()  # the names of the groups that have outer rows
+    layers: tuple[str, ...] = static()  # "unary", then the names of the groups with inner rows
     is_region_graph: bool = static()
     is_forest: bool = static()
-    is_chain: bool = static()  # one group of factors, whose row i joins i + 1 to the one before
+    # The factors are one group, whose row i joins variable i + 1 to the last real one before it.
+    is_chain: bool = static()
     is_ragged: bool = static()  # some variable has fewer than `max_states` states
-    # `layout` derives these from the rest.
+    # `graphs.layout` fills in the next three fields, and `elimination_order`, from the others.
     skeleton: Skeleton = None  # type: ignore[assignment]
-    families: tuple[tuple[str, ...], ...] = static(default=())  # the groups that each one joins
-    is_one_of_many: bool = static(default=False)  # it shares its shapes with other graphs
-    # The caller asked for exact answers, whatever the counting numbers. Its `rank` is then the
-    # reverse of an order of elimination, as a forest's always is.
+    # For each family (an array of factors in the skeleton), the names of the groups that it joins.
+    families: tuple[tuple[str, ...], ...] = static(default=())
+    is_one_of_many: bool = static(default=False)  # it was padded to the shapes of other graphs
+    # The caller asked for exact answers, whatever the counting numbers. `rank` is then the reverse
+    # of an order of elimination, as it always is in a forest.
     is_junction_tree: bool = static(default=False)
     lattice: Axes = static(default=())  # (height, width), if it is a large 4-neighbour grid
-    # (N,) variables, padded with -1. None for a forest, and for a graph that is too wide.
+    # (N,) variables, padded with -1. None for a forest, and for a graph too wide to solve exactly.
     elimination_order: HostOrDevice = None
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it can be solved exactly: as a forest, or through its junction tree."""
+        """Whether the graph can be solved exactly: as a forest, or through its junction tree."""
         return self.is_forest or self.elimination_order is not None
 
     @property
@@ -131,25 +145,14 @@ class Graph:
 
     @property
     def first_nodes(self) -> dict[str, int]:
-        """Layer -> where its rows start among the skeleton's nodes."""
+        """Layer -> the index of its first node, when all layers are numbered one after another."""
         sizes = (self.shapes[layer][0] for layer in self.layers)
         return dict(zip(self.layers, itertools.accumulate(sizes, initial=0), strict=False))
 
     @property
     def node_states(self) -> int:
-        """The most states that a node has."""
+        """The most states that a node has. An inner region's are its variables' joint states."""
         return max(math.prod(self.shapes[layer][1:]) for layer in self.layers)
-
-    def __setstate__(self, state: dict) -> None:
-        """A graph that an earlier release pickled lacks today's skeleton, so it gets a new one."""
-        from latentsp.graphs.layout import laid_out_again  # which imports this module
-
-        # One of several that were padded together keeps its skeleton, so that they still stack.
-        is_one_of_many = state.get("is_one_of_many") and state["num_states"].ndim == 1
-        if "elimination_order" not in state and (not is_one_of_many or state["is_junction_tree"]):
-            kept = {k: v for k, v in state.items() if k not in ("sweep", "descent", "skeleton")}
-            state = vars(laid_out_again(Graph(**kept)))
-        vars(self).update(state)
 
     def __repr__(self) -> str:
         groups = "".join(f", {name}={group.size}" for name, group in self.groups.items())

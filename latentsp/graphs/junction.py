@@ -1,4 +1,4 @@
-"""Mark a graph to be solved exactly."""
+"""`junction_tree`, which marks a graph to be solved exactly, even if that is expensive."""
 
 import math
 from dataclasses import replace
@@ -12,18 +12,18 @@ from latentsp.graphs.layout import laid_out_again
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.graphs.width import find_order
 
-MAX_ENTRIES = 2**28  # beyond this, places in the tables could pass the range of 32-bit indices
+MAX_ENTRIES = 2**28  # with more, an index into the tables could overflow 32 bits
 
 
 def _as_factor_graph(graph: Graph) -> Graph:
-    """Exact answers agree in every region, so regions need only be factors."""
+    """Treat every region as a plain factor. Exact marginals agree without being constrained to."""
     if not all(group.real.all() for group in graph.groups.values()) or not graph.num_states.all():
         raise ValueError("call junction_tree on region graphs before pad_graphs, not after it")
     return factor_graph(graph.num_states, graph.scopes)
 
 
 def junction_tree(graph: Graph, max_entries: int = 2**26) -> Graph:
-    """The same model, with every answer exact, even if it is too wide to get that by default.
+    """The same model, with every answer exact, even if that costs too much to be the default.
 
     Each variable gets a table over itself and the neighbours that it has when it is summed out.
     Time and memory are in proportion to their entries. Counting numbers and the solver play no
@@ -67,6 +67,7 @@ def junction_tree(graph: Graph, max_entries: int = 2**26) -> Graph:
             f"2^{math.log2(entries):.1f} entries; the limit is {limit:,}. Without junction_tree, "
             "the graph gets approximate answers"
         )
+    # The order is kept, reversed, in `rank`, from which the plan of elimination is then made.
     rank = np.zeros_like(graph.rank)
     rank[order[::-1]] = np.arange(len(order))
     return laid_out_again(replace(graph, rank=rank, is_junction_tree=True))

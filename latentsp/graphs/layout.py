@@ -1,4 +1,21 @@
-"""Give graphs their skeletons: tight ones, or padded up the ladder of sizes."""
+"""Give a graph its *skeleton*: the arrays of indices that the algorithms loop over.
+
+A skeleton lists the factors by *family* (those that share one array), and has an order of
+computation, as tables with a row for each *step* of a compiled loop:
+
+- A forest gets a *walk*, which takes its factors level by level from the roots.
+- A loopy graph gets a *schedule*, which is the steps of one sweep of message passing.
+- A loopy graph that is *narrow* enough to solve exactly also gets *cliques*, a plan of elimination.
+
+JAX compiles a program for each set of array shapes, so there are three ways to choose the sizes.
+`with_skeletons` takes the smallest that fit one graph, or several that are to be stacked.
+`with_skeleton_like` takes those of an earlier graph. `with_padded_sizes` rounds them up: chains of
+20 and of 30 variables both get 32 nodes and 31 factors, so one program serves both.
+
+A *port* is a set of slots whose messages are computed by the same code.
+
+The `children` of a family of factors are a (factors, positions) array of their variables.
+"""
 
 import math
 import operator
@@ -10,255 +27,355 @@ import jax
 import numpy as np
 
 from latentsp.core.arrays import resize, set_at
-from latentsp.core.axes import HostOrDevice
-from latentsp.core.ladder import power_of_two, rung
 from latentsp.core.numerics import MAX_PLAIN_TERMS
-from latentsp.graphs import cliques
-from latentsp.graphs.colouring import balanced
+from latentsp.core.sizes import padded_size, power_of_two
+from latentsp.graphs.cliques import CliqueSizes, plan_cliques, sizes_of
+from latentsp.graphs.colouring import balance_colours
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import join, rank_within
 from latentsp.graphs.ordering import TooLargeError
-from latentsp.graphs.schedule import Seats, Sizes, deal, deal_within, lay_out
+from latentsp.graphs.schedule import (
+    ScheduleSizes,
+    StepAssignment,
+    assign_steps,
+    assign_steps_within,
+    make_schedule,
+)
 from latentsp.graphs.skeleton import Skeleton, Walk
 from latentsp.graphs.width import find_order
 
-# On the ladder, graphs with up to so many colours get so many steps.
+# The least sizes that `with_padded_sizes` pads to. Larger ones let more small graphs share a
+# compiled program, but make each of them do more work on padding.
+MIN_FOREST_NODES = 16
+MIN_PAIR_SLOTS = 32  # the messages of pairwise factors in one step of a sweep
+MIN_CLIQUE_STEP_ENTRIES = 256  # the table entries in one step of an elimination
+MIN_CLIQUE_STEPS = 128
+MIN_CLIQUE_SUMS = 512  # the additions of two tables in an elimination
+MIN_CLIQUE_NEIGHBOURS = 16
+# Most colours -> the steps of a padded sweep. The spare steps let large colours be cut into parts.
 STEPS_FOR_COLOURS = {2: 2, 13: 16}
-NARROWEST_STEP, SHORTEST_FOREST = 32, 16
-# The least that an elimination is padded to: entries in a step; and steps, sums and neighbours.
-SMALLEST_STEP, SMALLEST_PLAN = 256, (128, 512, 16)
-MAX_PADDED_ENTRIES = 2**23  # of a model as dense tables; a larger one is compiled for its own size
+# A model with more entries than this, as dense tables, is compiled for its exact sizes: padding it
+# is likely to cost more time than a compilation.
+MAX_PADDED_ENTRIES = 2**23
 
-_on_the_ladder: weakref.WeakKeyDictionary[Graph, Skeleton] = weakref.WeakKeyDictionary()
+# The results of `with_padded_sizes`, each kept for as long as its graph is alive.
+_padded_skeletons: weakref.WeakKeyDictionary[Graph, Skeleton] = weakref.WeakKeyDictionary()
 
 
-def _bare(graph: Graph) -> Skeleton:
+def _bare_skeleton(graph: Graph) -> Skeleton:
+    """The graph's nodes and families of factors, with no order of computation yet."""
     families = tuple(make_family(graph, names) for names in graph.families)
     colours = join(graph.colours[layer] for layer in graph.layers)
-    is_variable = resize(graph.num_states > 0, colours.shape, False)
-    nodes = join(family.children for family in families)
-    as_child = join(f.rooted.sum(1, keepdims=True) - f.rooted for f in families)[nodes >= 0]
-    degrees, as_child = (np.bincount(nodes[nodes >= 0], x, len(colours)) for x in (None, as_child))
-    if not (graph.is_forest or graph.is_junction_tree):
-        colours = balanced(colours, degrees, [family.children for family in families])
+    is_variable = resize(graph.num_states > 0, colours.shape, fill=False)
+
+    # List the node at every position of every factor, and count the spanning forests that hold the
+    # factor with another node as its parent. A node is a root in each forest where it is no child.
+    slot_nodes = join(family.children for family in families)
+    slot_as_child = join(f.rooted.sum(1, keepdims=True) - f.rooted for f in families)
+    is_used = slot_nodes >= 0
+    degrees = np.bincount(slot_nodes[is_used], minlength=len(colours))
+    as_child = np.bincount(slot_nodes[is_used], slot_as_child[is_used], minlength=len(colours))
+
+    if not (graph.is_forest or graph.is_junction_tree):  # only a schedule gains from the balance
+        colours = balance_colours(colours, degrees, [family.children for family in families])
+    num_factors = sum(family.is_real.sum() for family in families)
     return Skeleton(
-        families,
-        is_variable,
-        colours,
-        resize(graph.rank, colours.shape),
-        degrees.astype(np.int32),
-        (graph.num_forests - as_child).astype(np.int32),
-        np.array(is_variable.sum() + sum(family.is_real.sum() for family in families), np.int32),
-        graph.num_forests,
+        families=families,
+        is_variable=is_variable,
+        colours=colours,
+        rank=resize(graph.rank, colours.shape),
+        degrees=degrees.astype(np.int32),
+        as_root=(graph.num_forests - as_child).astype(np.int32),
+        num_regions=np.array(is_variable.sum() + num_factors, np.int32),
+        num_forests=graph.num_forests,
         schedule=None,
         walk=None,
     )
 
 
-def _walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk:
-    """Order a forest's factors by depth. A level that is too wide takes several steps."""
-    levels, pieces = [], np.zeros(1 + depth.max(initial=0), int)
-    roots = np.arange(skeleton.num_nodes, dtype=np.int32)
+def _make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk:
+    """Arrange a forest's factors in steps, by their *level*: the depth of their parent variable.
+
+    `widths` says how many factors of each family fit in a step. A larger level takes several steps.
+    """
+    steps_per_level = np.zeros(1 + depth.max(initial=0), int)
+    ancestors = np.arange(skeleton.num_nodes, dtype=np.int32)  # a root points to itself
+    by_family = []
     for family, width in zip(skeleton.families, widths, strict=True):
         rows = np.flatnonzero(family.is_real).astype(np.int32)
+        # In a forest, `rooted` is 1 at the factor's parent and 0 at its other variables.
         parents = family.children[rows, family.rooted[rows].argmax(1)]
-        roots = set_at(
-            roots, np.where(family.rooted[rows], -1, family.children[rows]), parents[:, None]
-        )
-        levels.append((rows, depth[parents], rank_within(depth[parents])))
-        np.maximum.at(pieces, depth[parents], levels[-1][2] // width + 1)
-    while (roots[roots] != roots).any():
-        roots = roots[roots]
-    first, tables = np.cumsum(pieces) - pieces, []
-    for (rows, level, column), width in zip(levels, widths, strict=True):
-        empty = np.full(max(pieces.sum(), 1) * width, -1, np.int32)
-        tables.append(set_at(empty, first[level] * width + column, rows).reshape(-1, width))
-    return Walk(tuple(tables), roots, 1 + int(skeleton.colours.max(initial=0)))
+        children = np.where(family.rooted[rows], -1, family.children[rows])
+        ancestors = set_at(ancestors, children, parents[:, None])
+        levels = depth[parents]
+        ranks = rank_within(levels)  # number the factors of each level from 0
+        np.maximum.at(steps_per_level, levels, ranks // width + 1)
+        by_family.append((rows, levels, ranks))
+
+    # Jump from pointer to pointer until every node points to its root.
+    while (ancestors[ancestors] != ancestors).any():
+        ancestors = ancestors[ancestors]
+
+    # Each family gets a (steps, width) table of its factors, padded with -1.
+    first_steps, tables = np.cumsum(steps_per_level) - steps_per_level, []
+    for (rows, levels, ranks), width in zip(by_family, widths, strict=True):
+        empty = np.full(max(steps_per_level.sum(), 1) * width, -1, np.int32)
+        tables.append(set_at(empty, first_steps[levels] * width + ranks, rows).reshape(-1, width))
+    return Walk(
+        tuple(tables), roots=ancestors, num_colours=1 + int(skeleton.colours.max(initial=0))
+    )
 
 
-def _mean_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
+def _walk_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
+    """How many factors of each family a step of a walk holds: the mean for a level, rounded up."""
     if graphs[0].is_chain:
         return [1] * len(skeleton.families)
     height = max(1, *(int(graph.depth.max(initial=0)) for graph in graphs))
     return [-(-len(family.children) // height) for family in skeleton.families]
 
 
-def _lengthened(walk: Walk, steps: int) -> Walk:
-    return replace(walk, rows=tuple(resize(rows, [steps], -1) for rows in walk.rows))
+def _pad_walk(walk: Walk, steps: int, num_colours: int) -> Walk:
+    """Append empty steps until the walk has `steps`, and set its static number of colours."""
+    rows = tuple(resize(table, [steps], -1) for table in walk.rows)
+    return replace(walk, rows=rows, num_colours=num_colours)
 
 
 def order_by_rank(graph: Graph) -> np.ndarray:
-    """The order of elimination of a forest, or of a graph from `junction_tree`."""
+    """The order of elimination of a forest or a junction tree, whose `rank` is its reverse."""
     return np.argsort(-graph.rank, kind="stable").astype(np.int32)
 
 
 def with_order(graph: Graph) -> Graph:
-    """Give a loopy graph an order of elimination if it is narrow, which makes exact its default."""
-    order: HostOrDevice
+    """Give a loopy graph an order of elimination, if one is found whose tables are small enough.
+
+    A graph with such an order is solved exactly by default. A forest needs none.
+    """
     if graph.is_forest:
         order = None
     elif graph.is_junction_tree:
         order = order_by_rank(graph)
     else:
         found = find_order(graph).order
-        order = found and resize(np.array(found, np.int32), [graph.num_variables], -1)
+        order = resize(np.array(found, np.int32), [graph.num_variables], -1) if found else None
     return replace(graph, elimination_order=order)
 
 
-def with_cliques(graphs: Sequence[Graph], least: cliques.Sizes | None = None) -> list[Graph]:
-    """Add plans of one shape to the skeletons, if all the graphs have an order; else to none."""
+def with_cliques(graphs: Sequence[Graph], least: CliqueSizes | None = None) -> list[Graph]:
+    """Add a plan of elimination to each skeleton. The plans have equal sizes, `least` or more.
+
+    The graphs must be solved alike, so if one has no order of elimination, all lose theirs.
+    """
     if any(graph.elimination_order is None for graph in graphs):
         return [replace(graph, elimination_order=None) for graph in graphs]
-    plans = cliques.plan_cliques(graphs, [graph.skeleton for graph in graphs], least)
+    plans = plan_cliques(graphs, [graph.skeleton for graph in graphs], least)
     pairs = zip(graphs, plans, strict=True)
     return [replace(g, skeleton=replace(g.skeleton, cliques=plan)) for g, plan in pairs]
 
 
+def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skeleton]:
+    """Give the skeletons of forests their walks, all padded to the length of the longest."""
+    widths = _walk_widths(graphs, skeletons[0])
+    walks = [_make_walk(s, graph.depth, widths) for s, graph in zip(skeletons, graphs, strict=True)]
+    steps = max([1, *(len(rows) for walk in walks for rows in walk.rows)])
+    num_colours = max(walk.num_colours for walk in walks)
+    return [
+        replace(skeleton, walk=_pad_walk(walk, steps, num_colours))
+        for skeleton, walk in zip(skeletons, walks, strict=True)
+    ]
+
+
+def _with_schedules(skeletons: list[Skeleton], states: int) -> list[Skeleton]:
+    """Give the skeletons of loopy graphs their sweeps, all padded to the largest sizes needed."""
+    assignments, needed = zip(*(assign_steps(s, states) for s in skeletons), strict=True)
+    sizes = jax.tree.map(lambda *sizes: max(sizes), *needed)
+    return [
+        replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
+        for skeleton, assignment in zip(skeletons, assignments, strict=True)
+    ]
+
+
 def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
-    """Complete graphs whose other arrays share their shapes. So do their skeletons."""
+    """Give skeletons of one shape to graphs whose other arrays already have one shape."""
     families = choose_families(graphs[0])
     graphs = [replace(graph, families=families, is_one_of_many=len(graphs) > 1) for graph in graphs]
-    bare = [_bare(graph) for graph in graphs]
-    has_long_sums = any(s.degrees.max(initial=0) > MAX_PLAIN_TERMS for s in bare)
-    bare = [replace(s, has_long_sums=has_long_sums) for s in bare]
+    skeletons = [_bare_skeleton(graph) for graph in graphs]
+    # This flag asks for more accurate sums at nodes of high degree. It is static, so it is shared.
+    has_long_sums = any(s.degrees.max(initial=0) > MAX_PLAIN_TERMS for s in skeletons)
+    skeletons = [replace(s, has_long_sums=has_long_sums) for s in skeletons]
     if graphs[0].is_forest:
-        widths = _mean_widths(graphs, bare[0])
-        walks = [_walk(s, graph.depth, widths) for s, graph in zip(bare, graphs, strict=True)]
-        steps = max([1, *(len(rows) for walk in walks for rows in walk.rows)])
-        colours = max(walk.num_colours for walk in walks)
-        orders: list[dict] = [
-            {"walk": replace(_lengthened(walk, steps), num_colours=colours)} for walk in walks
-        ]
-    elif graphs[0].is_junction_tree:
-        orders = [{}] * len(graphs)
-    else:
-        dealt = [deal(skeleton, graphs[0].node_states) for skeleton in bare]
-        sizes = jax.tree.map(lambda *sizes: max(sizes), *(own for _, own in dealt))
-        orders = [{"schedule": lay_out(s, d[0], sizes)} for s, d in zip(bare, dealt, strict=True)]
-    parts = zip(graphs, bare, orders, strict=True)
-    return with_cliques([replace(graph, skeleton=replace(s, **order)) for graph, s, order in parts])
+        skeletons = _with_walks(graphs, skeletons)
+    elif not graphs[0].is_junction_tree:  # a junction tree is never swept
+        skeletons = _with_schedules(skeletons, graphs[0].node_states)
+    pairs = zip(graphs, skeletons, strict=True)
+    return with_cliques([replace(graph, skeleton=skeleton) for graph, skeleton in pairs])
 
 
 def with_skeleton_like(graph: Graph, like: Graph) -> Graph:
-    """Complete a graph that has the shapes of `like`, so that its walk or schedule has them too."""
+    """Give a graph that has the shapes of `like` a walk or a schedule with the sizes of `like`'s.
+
+    Raises TooLargeError if the graph does not fit them. The caller adds any cliques.
+    """
     graph = replace(graph, families=like.families, is_one_of_many=like.is_one_of_many)
-    model = like.skeleton
-    bare = replace(_bare(graph), has_long_sums=model.has_long_sums)
-    if model.walk is not None:
-        walk = _walk(bare, graph.depth, [rows.shape[1] for rows in model.walk.rows])
-        needed, steps = (max(map(len, w.rows), default=0) for w in (walk, model.walk))
-        if needed > steps or walk.num_colours > model.walk.num_colours:
+    template = like.skeleton
+    skeleton = replace(_bare_skeleton(graph), has_long_sums=template.has_long_sums)
+    if template.walk is not None:
+        walk = _make_walk(skeleton, graph.depth, [rows.shape[1] for rows in template.walk.rows])
+        steps_needed = max(map(len, walk.rows), default=0)
+        steps = max(map(len, template.walk.rows), default=0)
+        if steps_needed > steps or walk.num_colours > template.walk.num_colours:
             raise TooLargeError("its trees are deeper or more crowded than those of `like`")
-        bare = replace(
-            bare, walk=replace(_lengthened(walk, steps), num_colours=model.walk.num_colours)
-        )
-    elif (schedule := model.schedule) is not None:
-        steps, members = schedule.members.shape
-        sizes = Sizes(steps, members - 1, tuple(port.rows.shape[1] for port in schedule.ports))
-        bare = replace(bare, schedule=lay_out(bare, deal_within(bare, sizes), sizes))
-    return replace(graph, skeleton=bare)
+        skeleton = replace(skeleton, walk=_pad_walk(walk, steps, template.walk.num_colours))
+    elif template.schedule is not None:
+        steps, columns = template.schedule.members.shape
+        widths = tuple(port.rows.shape[1] for port in template.schedule.ports)
+        sizes = ScheduleSizes(steps, columns - 1, widths)  # the last column is always padding
+        assignment = assign_steps_within(skeleton, sizes)
+        skeleton = replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
+    return replace(graph, skeleton=skeleton)
 
 
 def laid_out_again(graph: Graph) -> Graph:
-    """Give a stored graph, or a stack of them, its skeleton."""
+    """Compute a graph's order of elimination and skeleton anew, as after loading it from a file.
+
+    `graph` may also be a stack of graphs, whose arrays have an extra first axis.
+    """
     graph = jax.tree.map(np.asarray, graph)
     if graph.num_states.ndim == 1:
         return with_skeletons([with_order(graph)])[0]
-    parts = [jax.tree.map(operator.itemgetter(i), graph) for i in range(len(graph.num_states))]
-    return jax.tree.map(
-        lambda *leaves: np.stack(leaves), *with_skeletons([*map(with_order, parts)])
-    )
+    unstacked = [jax.tree.map(operator.itemgetter(i), graph) for i in range(len(graph.num_states))]
+    completed = with_skeletons([with_order(single) for single in unstacked])
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *completed)
 
 
-def _padded(skeleton: Skeleton, nodes: int, factors: Sequence[int]) -> Skeleton:
-    families = (
+def _pad_arrays(skeleton: Skeleton, num_nodes: int, num_factors: Sequence[int]) -> Skeleton:
+    """Append unused nodes, and unused factors to each family. The caller redoes the order."""
+    families = tuple(
         replace(f, children=resize(f.children, [size], -1), rooted=resize(f.rooted, [size]))
-        for f, size in zip(skeleton.families, factors, strict=True)
+        for f, size in zip(skeleton.families, num_factors, strict=True)
     )
     per_node = {
-        k: resize(getattr(skeleton, k), [nodes])
-        for k in ("is_variable", "colours", "rank", "degrees", "as_root")
+        name: resize(getattr(skeleton, name), [num_nodes])
+        for name in ("is_variable", "colours", "rank", "degrees", "as_root")
     }
-    return replace(skeleton, families=tuple(families), **per_node)
+    return replace(skeleton, families=families, **per_node)
 
 
-def _forest_on_the_ladder(graph: Graph) -> Skeleton:
-    nodes = rung(graph.skeleton.num_nodes, SHORTEST_FOREST)
-    factors = [
-        nodes - 1 if graph.is_chain else rung(len(f.children)) for f in graph.skeleton.families
+def _padded_forest(graph: Graph) -> Skeleton:
+    """A forest's skeleton, with every size rounded up so that similar forests agree in it."""
+    num_nodes = padded_size(graph.skeleton.num_nodes, MIN_FOREST_NODES)
+    num_factors = [
+        num_nodes - 1 if graph.is_chain else padded_size(len(family.children))
+        for family in graph.skeleton.families
     ]
-    skeleton = _padded(graph.skeleton, nodes, factors)
-    widths = [power_of_two(width) for width in _mean_widths([graph], graph.skeleton)]
-    walk = _walk(skeleton, resize(graph.depth, [nodes]), widths)
-    steps = max([1, *map(len, walk.rows)])
-    steps = max(rung(steps), nodes // max(sum(widths), 1))
-    return replace(
-        skeleton, walk=replace(_lengthened(walk, steps), num_colours=max(walk.num_colours, 2))
-    )
+    skeleton = _pad_arrays(graph.skeleton, num_nodes, num_factors)
+    widths = [power_of_two(width) for width in _walk_widths([graph], graph.skeleton)]
+    walk = _make_walk(skeleton, resize(graph.depth, [num_nodes]), widths)
+    # Allow enough steps for a factor at every padded node, and the two colours that most forests
+    # have, so that these sizes vary less from one forest to the next.
+    steps_needed = max([1, *map(len, walk.rows)])
+    steps = max(padded_size(steps_needed), num_nodes // max(sum(widths), 1))
+    return replace(skeleton, walk=_pad_walk(walk, steps, max(walk.num_colours, 2)))
 
 
-def _loopy_on_the_ladder(graph: Graph) -> Skeleton:
-    """Every size follows from the ports' widths, so that few combinations of them occur."""
-    tight, colours = graph.skeleton, 1 + int(graph.skeleton.colours.max(initial=0))
-    tiers = (steps for most, steps in STEPS_FOR_COLOURS.items() if colours <= most)
-    steps = next(tiers, power_of_two(colours + colours // 4))
-    seats, sizes = deal(tight, graph.node_states, steps)
-    needed, widths, factors = iter(sizes.widths), [], []
-    for family in tight.families:
-        # Factors of a lower arity leave slots empty, so only a family of pairs is sure to fit.
-        is_pairs = family.form.ports == ((0, 1),)
-        least = max(
-            math.ceil(2 * len(family.children) / steps) * is_pairs, NARROWEST_STEP * is_pairs
-        )
-        widths += [rung(max(next(needed), least)) for _ in family.form.ports]
-        factors.append(steps * widths[-1] // 2 if is_pairs else rung(len(family.children)))
+def _padded_steps(num_colours: int) -> int:
+    """The steps of a padded sweep: one for each colour, and some to spare for the large colours."""
+    for most_colours, steps in STEPS_FOR_COLOURS.items():
+        if num_colours <= most_colours:
+            return steps
+    return power_of_two(num_colours + num_colours // 4)
+
+
+def _padded_loopy(graph: Graph) -> Skeleton:
+    """A loopy graph's skeleton, with the sizes of its sweep rounded up.
+
+    Each port (the messages that one array operation computes) has a width: its number of messages
+    in a step. The numbers of factors and nodes are derived from the rounded widths where possible,
+    instead of being rounded separately, so that few combinations of sizes occur.
+    """
+    unpadded = graph.skeleton
+    steps = _padded_steps(1 + int(unpadded.colours.max(initial=0)))
+    assignment, needed = assign_steps(unpadded, graph.node_states, steps)
+    needed_widths, widths, num_factors = iter(needed.widths), [], []
+    for family in unpadded.families:
+        if family.form.ports == ((0, 1),):
+            # A pairwise factor has exactly two messages, so the width fixes the number of factors.
+            least = max(math.ceil(2 * len(family.children) / steps), MIN_PAIR_SLOTS)
+            widths.append(padded_size(max(next(needed_widths), least)))
+            num_factors.append(steps * widths[-1] // 2)
+        else:
+            # Other families may mix arities, so their widths say little about their factors.
+            widths += [padded_size(next(needed_widths)) for _ in family.form.ports]
+            num_factors.append(padded_size(len(family.children)))
+
+    # Half as many nodes as messages in a step is enough if the nodes average two factors or more.
     members = max(sum(widths) // 2, 1)
-    members = members if sizes.members <= members else rung(sizes.members)
-    skeleton = _padded(tight, steps * members, factors)
+    if needed.members > members:
+        members = padded_size(needed.members)
+    skeleton = _pad_arrays(unpadded, steps * members, num_factors)
 
-    # The nodes that padding adds take the free seats.
-    taken = seats.steps * members + seats.nodes
-    places = np.append(taken, np.setdiff1d(np.arange(steps * members), taken)).astype(np.int32)
-    rows = [size for f, size in zip(tight.families, factors, strict=True) for _ in f.form.ports]
-    columns = [resize(x, [size], -1) for x, size in zip(seats.slots, rows, strict=True)]
-    seats = Seats(*np.divmod(places, members), columns)
-    return replace(
-        skeleton, schedule=lay_out(skeleton, seats, Sizes(steps, members, tuple(widths)))
+    # The added nodes fill the empty cells of the (steps, members) table. The added factors have no
+    # messages, so their columns are -1.
+    used_cells = assignment.steps * members + assignment.node_columns
+    empty_cells = np.setdiff1d(np.arange(steps * members), used_cells)
+    node_steps, node_columns = np.divmod(
+        np.append(used_cells, empty_cells).astype(np.int32), members
     )
+    factors_by_port = [len(f.children) for f in skeleton.families for _ in f.form.ports]
+    slot_columns = [
+        resize(columns, [size], -1)
+        for columns, size in zip(assignment.slot_columns, factors_by_port, strict=True)
+    ]
+    assignment = StepAssignment(node_steps, node_columns, slot_columns)
+    sizes = ScheduleSizes(steps, members, tuple(widths))
+    return replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
 
 
-def _narrow_on_the_ladder(graph: Graph) -> Skeleton:
-    own = graph.skeleton.cliques
-    assert own is not None
-    tight, skeleton = cliques.sizes_of(own), _loopy_on_the_ladder(graph)
-    tiles = max(tight.tiles, power_of_two(SMALLEST_STEP // math.prod(own.tile_shape)))
-    least = cliques.Sizes(tiles, *map(rung, tight[1:], SMALLEST_PLAN))
-    return with_cliques([replace(graph, skeleton=skeleton)], least)[0].skeleton
+def _padded_narrow(graph: Graph) -> Skeleton:
+    """The padded skeleton of a loopy graph that is solved exactly, with a padded plan too."""
+    cliques = graph.skeleton.cliques
+    assert cliques is not None
+    needed = sizes_of(cliques)
+    least_tiles = power_of_two(MIN_CLIQUE_STEP_ENTRIES // math.prod(cliques.tile_shape))
+    least = CliqueSizes(
+        tiles=max(needed.tiles, least_tiles),
+        steps=padded_size(needed.steps, MIN_CLIQUE_STEPS),
+        sums=padded_size(needed.sums, MIN_CLIQUE_SUMS),
+        neighbours=padded_size(needed.neighbours, MIN_CLIQUE_NEIGHBOURS),
+    )
+    # The plan indexes the nodes' and factors' arrays, so it is made anew for the padded ones.
+    return with_cliques([replace(graph, skeleton=_padded_loopy(graph))], least)[0].skeleton
 
 
 def _is_worth_padding(graph: Graph) -> bool:
-    """Whether padding is likely to cost less time than a compilation."""
-    sizes = [(graph.skeleton.num_nodes, graph.node_states)]
+    """Whether the model is small enough for padding to cost less time than a compilation."""
+    entries = graph.skeleton.num_nodes * graph.node_states
+    # Even a few pairwise factors may be padded to this many, which matters if their tables are big.
+    least_pairs = MIN_PAIR_SLOTS * max(STEPS_FOR_COLOURS.values()) // 2
     for family in graph.skeleton.families:
         form = family.form
-        fewest = NARROWEST_STEP * max(STEPS_FOR_COLOURS.values()) // 2 if form.arity == 2 else 1
-        entries = form.arity if form.is_wide else math.prod(form.shape)
-        sizes.append((max(len(family.children), fewest), entries))
-    return sum(map(math.prod, sizes)) <= MAX_PADDED_ENTRIES
+        num_factors = max(len(family.children), least_pairs if form.arity == 2 else 1)
+        # A high-arity factor has no dense table, so it counts one entry for each variable.
+        entries += num_factors * (form.arity if form.is_high_arity else math.prod(form.shape))
+    return entries <= MAX_PADDED_ENTRIES
 
 
-def on_the_ladder(graph: Graph) -> Graph:
-    """A concrete graph on the host, with a skeleton that graphs of a similar size share."""
+def with_padded_sizes(graph: Graph) -> Graph:
+    """Round up the sizes of a skeleton, so that graphs of a similar size share a compiled program.
+
+    The graph must not be traced. The result is on the host, and only its skeleton is padded. A
+    graph keeps its sizes if it was already padded to match others, if it is a loopy graph from
+    `junction_tree`, or if it is large.
+    """
     host = jax.tree.map(np.asarray, graph)
     has_only_cliques = graph.is_junction_tree and not graph.is_forest
     if graph.is_one_of_many or has_only_cliques or not _is_worth_padding(host):
         return host
-    if graph not in _on_the_ladder:
+    if graph not in _padded_skeletons:
         if graph.is_forest:
-            _on_the_ladder[graph] = _forest_on_the_ladder(host)
+            _padded_skeletons[graph] = _padded_forest(host)
         elif graph.is_narrow:
-            _on_the_ladder[graph] = _narrow_on_the_ladder(host)
+            _padded_skeletons[graph] = _padded_narrow(host)
         else:
-            _on_the_ladder[graph] = _loopy_on_the_ladder(host)
-    return replace(host, skeleton=_on_the_ladder[graph])
+            _padded_skeletons[graph] = _padded_loopy(host)
+    return replace(host, skeleton=_padded_skeletons[graph])

@@ -1,9 +1,13 @@
-"""A chain over the True positions of a mask. It is written to be traced: no shape depends on it."""
+"""`sequence`, a chain over the True positions of a mask.
 
-from typing import Any
+The other builders need concrete arrays. This one writes the graph and its *skeleton* (the arrays of
+indices that the algorithms loop over) directly. No shape depends on the mask's values, so the mask
+may be traced.
+"""
 
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from latentsp.core.arrays import as_array, is_concrete, namespace, to_host
 from latentsp.core.axes import HostOrDevice
@@ -13,8 +17,9 @@ from latentsp.graphs.graph import UNARY, Graph, Group, Merge
 from latentsp.graphs.skeleton import Family, Skeleton, Walk
 
 
-def _check_mask(mask: Any) -> HostOrDevice:
-    mask = to_host(as_array(mask))
+def _check_mask(given: ArrayLike) -> HostOrDevice:
+    """The mask as a vector of booleans, on the host unless it is traced."""
+    mask = to_host(as_array(given))
     if mask.ndim != 1:
         hint = "; for a batch, call sequence inside jax.vmap" if mask.ndim > 1 else ""
         raise ValueError(f"mask must have shape (T,); got {mask.shape}{hint}")
@@ -31,17 +36,24 @@ def _check_mask(mask: Any) -> HostOrDevice:
 
 
 def _group(scopes: HostOrDevice, real: HostOrDevice, states: int) -> Group:
-    """Its first column is the parent. A row that is not real holds variable 0."""
-    xp, arity, no = namespace(real), scopes.shape[1], np.zeros(len(scopes), bool)
-    outer = real if arity > 1 else no
-    rooted = (outer[:, None] & (np.arange(arity) == 0)[None]).astype(np.int32)
+    """A group of factors, with padding where `real` is False. A row of padding holds variable 0."""
+    xp, arity, nowhere = namespace(real), scopes.shape[1], np.zeros(len(scopes), bool)
+    outer = real if arity > 1 else nowhere  # one-variable factors are merged into the unary scores
+    is_parent = outer[:, None] & (np.arange(arity) == 0)[None]  # the earlier end of each edge
     return Group(
-        xp.where(real[:, None], scopes, 0), real, outer, no, rooted, {}, (states,) * arity, ()
+        scopes=xp.where(real[:, None], scopes, 0),
+        real=real,
+        outer=outer,
+        inner=nowhere,
+        rooted=is_parent.astype(np.int32),
+        regions={},
+        shape=(states,) * arity,
+        region_axes=(),
     )
 
 
 @in_any_mesh
-def sequence(mask: Any, num_states: int) -> Graph:
+def sequence(mask: ArrayLike, num_states: int) -> Graph:
     """A chain over the True positions of a (T,) mask, which may be traced.
 
     Neighbours join across a hole. Whatever the other positions hold in potentials and labels is
@@ -66,50 +78,65 @@ def sequence(mask: Any, num_states: int) -> Graph:
     >>> lsp.decode(graph, {"start": [0, 1], "edges": 1 - np.eye(2)}).labels.tolist()
     [1, -1, 0]
     """
-    mask = _check_mask(mask)
-    xp, size, full = namespace(mask), len(mask), chain(min(len(mask), 2), num_states)
-    places, states = np.arange(size, dtype=np.int32), full.max_states
-    marked = xp.where(mask, places, -1)
-    latest = np.maximum.accumulate(marked) if xp is np else lax.cummax(marked)
-    rank = xp.where(mask, xp.cumsum(mask, dtype=np.int32) - 1, 0)
-    is_edge, count = mask[1:] & (latest[:-1] >= 0), mask.sum(dtype=np.int32)
-    first, last = xp.where(mask, places, size).min(initial=size), marked.max(initial=-1)
-    ends = {"end": last[None], "start": xp.where(count > 0, first, -1)[None]}
+    is_real = _check_mask(mask)
+    xp, size = namespace(is_real), len(is_real)
+    template = chain(min(size, 2), num_states)  # a short, plain chain supplies the static fields
+    places, states = np.arange(size, dtype=np.int32), template.max_states
+
+    # `latest` is the last True position at or before each position, or -1. Edge i joins position
+    # i + 1 to `latest[i]`, and is real if both exist. `rank` numbers the True positions from 0.
+    true_places = xp.where(is_real, places, -1)
+    latest = np.maximum.accumulate(true_places) if xp is np else lax.cummax(true_places)
+    is_edge = is_real[1:] & (latest[:-1] >= 0)
     edges = _group(xp.stack([latest[:-1], places[1:]], 1), is_edge, states)
-    groups = {"edges": edges} | {k: _group(i[None], i >= 0, states) for k, i in ends.items()}
+    rank = xp.where(is_real, xp.cumsum(is_real, dtype=np.int32) - 1, 0)
+
+    # "start" and "end" are one-variable factors on the first and last True positions, or on -1 if
+    # there is none. Their scores are merged into the unary scores there.
+    count = is_real.sum(dtype=np.int32)
+    first, last = xp.where(is_real, places, size).min(initial=size), true_places.max(initial=-1)
+    ends = {"end": last[None], "start": xp.where(count > 0, first, -1)[None]}
+    end_groups = {name: _group(place[None], place >= 0, states) for name, place in ends.items()}
+    merges = tuple(
+        Merge(np.zeros(1, np.int32), place, name, UNARY, (0,))
+        for name, place in ends.items()
+        if size
+    )
+
+    # The chain is a tree that is rooted at `first`, and is walked one edge at a time. The edges are
+    # the only family (array of factors); a mask shorter than 2 has none.
     has_parent = (rank > 0).astype(np.int32)
+    has_child = (is_real & (places != last)).astype(np.int32)
     children = xp.where(is_edge[:, None], edges.scopes, -1)
-    families = tuple(Family(children, edges.rooted, f.form) for f in full.skeleton.families)
+    families = tuple(Family(children, edges.rooted, f.form) for f in template.skeleton.families)
     rows = tuple(xp.where(is_edge, places[:-1], -1)[:, None] for _ in families)
     skeleton = Skeleton(
         families,
-        is_variable=mask,
+        is_variable=is_real,
         colours=rank % 2,
         rank=rank,
-        degrees=has_parent + (mask & (places != last)).astype(np.int32),
+        degrees=has_parent + has_child,
         as_root=1 - has_parent,
-        num_regions=xp.maximum(2 * count - 1, 0),
-        num_forests=full.num_forests,
+        num_regions=xp.maximum(2 * count - 1, 0),  # `count` variables, and one edge fewer
+        num_forests=template.num_forests,
         schedule=None,
-        walk=Walk(rows, xp.where(mask, first, places), 2),
+        walk=Walk(rows, roots=xp.where(is_real, first, places), num_colours=2),
     )
     return Graph(
-        num_states=mask.astype(np.int32) * states,
-        groups=groups,
-        merges=tuple(
-            Merge(np.zeros(1, np.int32), i, k, UNARY, (0,)) for k, i in ends.items() if size
-        ),
+        num_states=is_real.astype(np.int32) * states,
+        groups={"edges": edges} | end_groups,
+        merges=merges,
         colours={UNARY: skeleton.colours},
         rank=rank,
         depth=rank,
-        num_forests=full.num_forests,
+        num_forests=template.num_forests,
         max_states=states,
-        factors=full.factors,
-        layers=full.layers,
+        factors=template.factors,
+        layers=template.layers,
         is_region_graph=False,
         is_forest=True,
         is_chain=True,
         is_ragged=False,
         skeleton=skeleton,
-        families=full.families,
+        families=template.families,
     )

@@ -1,7 +1,6 @@
 """From a label image of any superpixel method to a graph, and back to pixels."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,10 +60,12 @@ class Superpixels:
         _, index[inside], sizes = np.unique(
             image.data[inside], return_inverse=True, return_counts=True
         )
+        # Along each axis, list the regions of the adjacent pixels that lie in different regions.
         views = (np.moveaxis(index, axis, 0) for axis in range(index.ndim))
         pairs = np.concatenate([np.stack([x[:-1], x[1:]], -1)[x[:-1] != x[1:]] for x in views])
         pairs = np.sort(pairs[(pairs >= 0).all(1)], axis=1)
-        return cls(index, sizes, *np.unique(pairs, axis=0, return_counts=True))
+        edges, boundaries = np.unique(pairs, axis=0, return_counts=True)
+        return cls(index, sizes, edges, boundaries)
 
     def graph(self, num_states: int) -> Graph:
         """The graph of regions that touch.
@@ -86,6 +87,7 @@ class Superpixels:
         return factor_graph(counts, {"edges": self.edges})
 
     def _inside(self, image: ArrayLike) -> np.ma.MaskedArray:
+        """The image's values at the pixels that lie in some region, as (pixels, ...)."""
         values: np.ma.MaskedArray = np.ma.asarray(image)
         if values.shape[: self.index.ndim] != self.index.shape:
             raise ValueError(f"expected an image of shape {self.index.shape}; got {values.shape}")
@@ -110,6 +112,7 @@ class Superpixels:
         """
         values, owners = self._inside(image), self.index[self.index >= 0]
         shape = len(self.sizes), len(owners)
+        # A (regions, pixels) matrix of ones, whose product with the values sums each region.
         members = sparse.csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))), shape)
 
         def totals(x: np.ndarray) -> np.ndarray:
@@ -141,11 +144,12 @@ class Superpixels:
             raise ValueError("labels must be an integer for each pixel, with -1 for unknown")
         is_known = (values >= 0).filled(False)
         known = values.data[is_known]
+        # Column k + 1 counts label k. Column 0 stays empty, so a region with no votes gets -1.
         votes = np.zeros((len(self.sizes), int(known.max(initial=0)) + 2), int)
         np.add.at(votes, (owners[is_known], known.astype(int) + 1), 1)
         return votes.argmax(1) - 1
 
-    def to_pixels(self, values: ArrayLike, outside: Any = -1) -> np.ndarray:
+    def to_pixels(self, values: ArrayLike, outside: object = -1) -> np.ndarray:
         """Paint each region's pixels with its value.
 
         Args:
@@ -163,14 +167,15 @@ class Superpixels:
         >>> lsp.Superpixels.from_image([[0, 0, 1]]).to_pixels(["sky", "sun"]).tolist()
         [['sky', 'sky', 'sun']]
         """
-        rows: Any = np.ma.asarray(values)
+        rows: np.ma.MaskedArray = np.ma.asarray(values)
         if rows.shape[:1] != self.sizes.shape:
             raise ValueError(
                 f"expected a row for each of {len(self.sizes)} regions; got {rows.shape}"
             )
         if (self.index < 0).any():
+            # Append a row for index -1 to read. Among strings, a number would become a string too.
             if rows.dtype.kind in "US" and not isinstance(outside, str | bytes):
-                rows = rows.astype(object)
+                rows = rows.astype(object)  # type: ignore[assignment]
             last = np.full((1, *rows.shape[1:]), outside)
             rows = np.ma.concatenate([rows, np.ma.array(last, mask=outside is np.ma.masked)])
         return rows[self.index] if np.ma.is_masked(rows) else rows.data[self.index]

@@ -1,44 +1,56 @@
-"""A stack of loopy graphs as one graph: their disjoint union."""
+"""Join a stack of loopy graphs into their disjoint union, so that one sweep serves them all.
+
+The graphs are given as *skeletons*: the arrays of indices that the algorithms loop over.
+
+A *family* is a set of factors that are held as one array; its `children` are each factor's
+variables, and its `form` has their tables' shape.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
-from latentsp.core.ladder import rung
-from latentsp.graphs.schedule import Sizes, deal, lay_out
+from latentsp.core.sizes import padded_size
+from latentsp.graphs.schedule import ScheduleSizes, assign_steps, make_schedule
 from latentsp.graphs.skeleton import Skeleton
 
 
 def disjoint_union(stack: Skeleton, ids: np.ndarray, states: int) -> Skeleton:
-    """Of the graphs with these ids, in this order, on the host.
+    """The skeleton of the union of the graphs `ids`, in that order, computed on the host.
 
-    Nodes and factors keep their padding, so each graph has an equal part of every array. The
-    schedule passes no message for padding. It keeps the colours, so each graph is swept as it
-    would be alone.
+    The arrays of `stack` have a first axis of graphs, and `states` is the length of a message.
+    Nodes and factors keep their padding, so each graph has an equal part of every array, but the
+    schedule passes no message for padding. Nodes keep their colours, so each graph is swept in the
+    order that it would be alone.
     """
 
-    def joined(x: np.ndarray) -> np.ndarray:
+    def concatenated(x: np.ndarray) -> np.ndarray:
         return x[ids].reshape(len(ids) * x.shape[1], *x.shape[2:])
 
     def renumbered(children: np.ndarray) -> np.ndarray:
-        offsets = (
-            np.repeat(np.arange(len(ids), dtype=np.int32), children.shape[1]) * stack.num_nodes
-        )
-        return np.where(joined(children) >= 0, joined(children) + offsets[:, None], -1)
+        """The factors' nodes, with each graph's nodes numbered after those of the graph before."""
+        graph_of_factor = np.repeat(np.arange(len(ids), dtype=np.int32), children.shape[1])
+        nodes = concatenated(children)
+        return np.where(nodes >= 0, nodes + graph_of_factor[:, None] * stack.num_nodes, -1)
 
     families = (
-        replace(f, children=renumbered(f.children), rooted=joined(f.rooted)) for f in stack.families
+        replace(family, children=renumbered(family.children), rooted=concatenated(family.rooted))
+        for family in stack.families
     )
-    per_node = "is_variable", "colours", "rank", "degrees", "as_root"
     union = Skeleton(
         families=tuple(families),
-        **{name: joined(getattr(stack, name)) for name in per_node},  # type: ignore[arg-type]
+        is_variable=concatenated(stack.is_variable),
+        colours=concatenated(stack.colours),
+        rank=concatenated(stack.rank),
+        degrees=concatenated(stack.degrees),
+        as_root=concatenated(stack.as_root),
         num_regions=stack.num_regions[ids].sum(dtype=np.int32),
-        num_forests=None,
+        num_forests=None,  # the graphs differ in it, so the union has no single number
         schedule=None,
         walk=None,
         has_long_sums=stack.has_long_sums,
     )
-    seats, (steps, members, widths) = deal(union, states)
-    sizes = Sizes(steps, rung(members), tuple(map(rung, widths)))
-    return replace(union, schedule=lay_out(union, seats, sizes))
+    # Round the sizes up, so that similar unions share a compiled program.
+    assignment, (steps, members, widths) = assign_steps(union, states)
+    sizes = ScheduleSizes(steps, padded_size(members), tuple(map(padded_size, widths)))
+    return replace(union, schedule=make_schedule(union, assignment, sizes))

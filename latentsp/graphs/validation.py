@@ -1,7 +1,9 @@
-"""Check the structure that a user describes, before anything is compiled."""
+"""Check the structure that a user describes, before anything is compiled.
+
+A *group* is the factors under one name, given as (F, arity): a row of variables for each factor.
+"""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +14,7 @@ from latentsp.graphs.graph import UNARY
 
 
 def check_num_states(num_states: ArrayLike) -> np.ndarray:
+    """Each variable's number of states, as an int32 vector."""
     counts = np.asarray(num_states)
     if counts.ndim != 1 or (counts.size and counts.dtype.kind not in "iu"):
         raise ValueError(
@@ -25,8 +28,8 @@ def check_num_states(num_states: ArrayLike) -> np.ndarray:
     return counts.astype(np.int32)
 
 
-def _adjacent_pairs(name: str, matrix: Any, size: int) -> np.ndarray:
-    """An adjacency matrix's edges in row-major order, each once if it is symmetric."""
+def _adjacent_pairs(name: str, matrix: sparse.sparray | sparse.spmatrix, size: int) -> np.ndarray:
+    """An adjacency matrix's edges in row-major order. A symmetric matrix gives each edge once."""
     if matrix.shape != (size, size):
         raise ValueError(
             f"group {name!r}: an adjacency matrix needs shape {(size, size)}; got {matrix.shape}"
@@ -44,10 +47,12 @@ def _adjacent_pairs(name: str, matrix: Any, size: int) -> np.ndarray:
             "`matrix != 0`, and the weights as edge features or potentials"
         )
     pairs = np.column_stack(matrix.nonzero())
-    return pairs if (matrix != matrix.T).nnz else pairs[pairs[:, 0] <= pairs[:, 1]]
+    is_symmetric = not (matrix != matrix.T).nnz
+    return pairs[pairs[:, 0] <= pairs[:, 1]] if is_symmetric else pairs
 
 
 def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
+    """One group as (F, arity) int32 variables below `size`, from rows or a sparse matrix."""
     if not isinstance(name, str) or name == UNARY:
         raise ValueError(f'a group\'s name must be a string other than "unary"; got {name!r}')
     expected = f"group {name!r} must be integers of shape (F, arity)"
@@ -56,11 +61,12 @@ def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
         scopes = np.asarray(rows)
     except ValueError:
         raise ValueError(f"{expected}; its rows differ in length: use a group per arity") from None
-    if scopes.shape == (0,):
+    if scopes.shape == (0,):  # an empty list shows no arity, so take it as no edges
         scopes = scopes.reshape(0, 2)
     if scopes.ndim != 2 or (scopes.size and scopes.dtype.kind not in "iu"):
         raise ValueError(f"{expected}; got {scopes.dtype} of shape {scopes.shape}")
 
+    # If a check below fails, the shape may suggest which common mistake was made.
     hint = ""
     if len(scopes) == 2 and scopes.shape[1] > 2:
         hint = f". Its shape is {scopes.shape}, read as (F, arity): is it transposed?"
@@ -84,7 +90,7 @@ def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
 
 
 def check_groups(groups: Mapping[str, ArrayLike] | None, size: int) -> dict[str, np.ndarray]:
-    """The groups as (F, arity) arrays, in the order of their names, as JAX keeps them."""
+    """The groups as (F, arity) arrays over `size` variables, sorted by name as JAX sorts a dict."""
     if groups is not None and not isinstance(groups, Mapping):
         raise TypeError(
             'factors must be a dict of named groups, such as {"edges": pairs}; '

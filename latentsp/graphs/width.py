@@ -1,8 +1,16 @@
-"""Decide, from its structure alone, whether a loopy graph is narrow enough to solve exactly."""
+"""Decide, from its structure alone, whether a loopy graph is *narrow*: cheap to solve exactly.
+
+Eliminating a variable makes a *clique*, a table over that variable and its neighbours at the time.
+A graph is narrow if some order of elimination keeps the cliques' total size within a budget. This
+search runs whenever a loopy graph is built, so it must give up quickly on a *wide* graph, one that
+is not narrow.
+
+A group's *outer* rows are its factors, apart from padding, duplicates and regions that lie inside
+others.
+"""
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,102 +18,123 @@ import numpy as np
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import join
 from latentsp.graphs.ordering import (
+    Heuristic,
     Neighbours,
-    eliminated,
+    cuthill_mckee_ranks,
+    eliminate_greedily,
     neighbours_of,
     quick_fill_in,
-    swept_places,
 )
 
 # The most entries that a junction tree's cliques may hold together for it to be the default. Exact
 # answers cost as much as message passing near 2^15 entries in training, and 2^24 for one answer.
 BUDGET = 2**18
-# What a smaller clique counts as: planning it and giving it a step of the loop take that long.
+# A smaller clique counts as this many entries, for the time that it takes to plan and to loop over.
 SMALLEST_CLIQUE = 32
 # Minimum fill is slow, and seldom beats minimum degree by more than this factor.
-MOST_GAIN = 16
-FIRST_PART = 1024  # variables of a large graph, which are tried alone to refuse a wide one sooner
+MAX_FILL_GAIN = 16
+# This many variables of a large graph are searched first, so that a wide one is refused sooner.
+FIRST_SUBGRAPH = 1024
+# Factors whose dense tables hold this many entries are beyond any limit, whatever the order.
+HOPELESS_ENTRIES = 2**40
 
 
-class Found(NamedTuple):
-    """The best order of elimination that was found."""
+class FoundOrder(NamedTuple):
+    """The result of a search. Without an order, the sizes are those reached when it gave up."""
 
-    order: list[int] | None  # None if it passed the limit
-    entries: float  # of its cliques; without an order, of those before the search gave up
-    width: int  # likewise, the most neighbours that a variable had when it was eliminated
+    order: list[int] | None  # None if no order was found within the limit
+    entries: float  # of all the cliques together
+    width: int  # the most neighbours that a variable had when it was eliminated
 
 
-class Search(NamedTuple):
-    """Each clique counts as if its own variable had `states`, since it is padded to that many."""
+class OrderSearch(NamedTuple):
+    """Tries greedy orders of elimination, and measures each by the total size of its cliques."""
 
-    counts: list[int]
-    states: int
-    smallest: int
+    num_states: list[int]  # of each variable
+    max_states: int  # in a clique, the axis of the eliminated variable is padded to this size
+    smallest: int  # the least number of entries that a clique counts as
 
-    def greedy(self, graph: Neighbours, cost: Callable, limit: float) -> Found:
+    def greedy(self, graph: Neighbours, cost: Heuristic, limit: float) -> FoundOrder:
+        """Always eliminate the variable of least cost. Give up once the entries pass `limit`."""
+        # Charge every clique's least size at the start, so that a failure shows sooner.
         order, entries, width = [], self.smallest * len(graph), 0
-        for variable, around in eliminated(graph, cost):
-            size = self.states * math.prod(map(self.counts.__getitem__, around))
-            entries, width = entries + max(size - self.smallest, 0), max(width, len(around))
+        for variable, adjacent in eliminate_greedily(graph, cost):
+            size = self.max_states * math.prod(map(self.num_states.__getitem__, adjacent))
+            entries += max(size - self.smallest, 0)
+            width = max(width, len(adjacent))
             if entries > limit:
-                return Found(None, entries, width)
+                return FoundOrder(order=None, entries=entries, width=width)
             order.append(variable)
-        return Found(order, entries, width)
+        return FoundOrder(order, entries, width)
 
-    def best(self, graph: Neighbours, limit: float) -> Found:
-        """By minimum degree, the variables' own order, a sweep across, and minimum fill."""
-        best = self.greedy(graph, lambda around, v: len(around[v]), MOST_GAIN * limit)
-        if best.order is not None and best.entries <= min(2 * self.smallest * len(graph), limit):
+    def best(self, graph: Neighbours, limit: float) -> FoundOrder:
+        """The best of minimum degree, index order, reverse Cuthill-McKee and minimum fill."""
+        # Minimum degree may run past the limit, to show whether minimum fill has a chance.
+        best = self.greedy(graph, lambda neighbours, v: len(neighbours[v]), MAX_FILL_GAIN * limit)
+        good_enough = min(2 * self.smallest * len(graph), limit)  # twice the least possible
+        if best.order is not None and best.entries <= good_enough:
             return best
-        places = swept_places(graph)
-        costs: list[Callable] = [lambda _, v: v, lambda _, v: places[v]]
-        for cost in costs if best.order is None else [*costs, quick_fill_in]:
-            if (found := self.greedy(graph, cost, min(limit, best.entries))).order is not None:
+        ranks = cuthill_mckee_ranks(graph)
+        costs: list[Heuristic] = [lambda _, v: v, lambda _, v: ranks[v]]
+        if best.order is not None:
+            costs.append(quick_fill_in)
+        for cost in costs:
+            found = self.greedy(graph, cost, min(limit, best.entries))
+            if found.order is not None:
                 best = found
         return best if best.entries <= limit else best._replace(order=None)
 
 
 def _scopes(graph: Graph) -> list[np.ndarray]:
+    """For each group that has factors, their (factors, arity) variables, without unused rows."""
     return [group.scopes[group.outer] for group in graph.groups.values() if group.outer.any()]
 
 
-def _least(graph: Graph, smallest: int) -> Found:
-    """What any order needs at least, found with no loop over variables or factors."""
-    is_free, scopes = graph.num_states > 1, _scopes(graph)
-    size, fewest = int(np.count_nonzero(graph.num_states)), graph.num_states[is_free]
-    # Dense tables bound the cliques from below, and are all written out.
-    tables = sum(group.size * math.prod(group.shape) for group in graph.groups.values())
-    widest = max(rows.shape[1] for rows in scopes) - 1
-    if tables > 2**40 or not fewest.size:
-        return Found(None, tables, widest)
-    # Each edge is a neighbour of one variable, and the cliques are smallest if all have as many.
-    ends = [pair for rows in scopes for pair in itertools.combinations(rows.T, 2)]
-    pairs = np.sort([join(own) for own in zip(*ends, strict=True)], axis=0).astype(np.int64)
-    pairs = pairs[:, is_free[pairs].all(0)]
-    degree = len(np.unique(pairs[0] * len(is_free) + pairs[1])) / size
-    cliques = size * max(
-        graph.max_states * 2 ** min(degree * math.log2(fewest.min()), 99), smallest
+def _lower_bound(graph: Graph, smallest: int) -> FoundOrder:
+    """The entries and the width that any order needs, found with no loop over the variables."""
+    scopes, num_variables = _scopes(graph), int(np.count_nonzero(graph.num_states))
+    has_choice = graph.num_states > 1  # a variable with one state does not enlarge a clique
+    # Elimination writes out every factor as a dense table, and each factor lies in some clique.
+    table_entries = sum(group.size * math.prod(group.shape) for group in graph.groups.values())
+    least_width = max(rows.shape[1] for rows in scopes) - 1
+    if table_entries > HOPELESS_ENTRIES or not has_choice.any():
+        return FoundOrder(order=None, entries=table_entries, width=least_width)
+
+    # Count the distinct pairs of variables that share a factor. `pairs` is (2, pairs).
+    columns = [pair for rows in scopes for pair in itertools.combinations(rows.T, 2)]
+    pairs = np.sort([join(ends) for ends in zip(*columns, strict=True)], axis=0).astype(np.int64)
+    pairs = pairs[:, has_choice[pairs].all(0)]
+    num_pairs = len(np.unique(pairs[0] * len(has_choice) + pairs[1]))
+
+    # Whichever variable of a pair is eliminated first has the other as a neighbour. A clique's size
+    # is convex in its neighbours, so the total is least if every clique has the mean number.
+    mean_neighbours = num_pairs / num_variables
+    fewest_states = graph.num_states[has_choice].min()
+    log_joint_states = min(mean_neighbours * math.log2(fewest_states), 99)  # 99 prevents overflow
+    entries = num_variables * max(graph.max_states * 2**log_joint_states, smallest)
+    return FoundOrder(
+        order=None, entries=entries, width=max(least_width, math.ceil(mean_neighbours))
     )
-    return Found(None, cliques, max(widest, math.ceil(degree)))
 
 
-def find_order(graph: Graph, limit: float = BUDGET, smallest: int = SMALLEST_CLIQUE) -> Found:
-    """An order whose cliques hold at most `limit` entries, each counting as at least `smallest`."""
+def find_order(graph: Graph, limit: float = BUDGET, smallest: int = SMALLEST_CLIQUE) -> FoundOrder:
+    """Seek an order whose cliques hold at most `limit` entries; each counts `smallest` or more."""
     variables = np.flatnonzero(graph.num_states)
     if not _scopes(graph):
-        return Found(variables.tolist() or None, len(variables) * smallest, 0)
+        return FoundOrder(variables.tolist() or None, len(variables) * smallest, 0)
     if len(variables) * smallest > limit:
-        return Found(None, len(variables) * smallest, 1)
-    if (least := _least(graph, smallest)).entries > limit:
-        return least
-    search = Search(graph.num_states.tolist(), graph.max_states, smallest)
-    # A part of a graph is no wider than the whole, so try ever more of it, in breadth-first order.
-    size = FIRST_PART
+        return FoundOrder(order=None, entries=len(variables) * smallest, width=1)
+    if (bound := _lower_bound(graph, smallest)).entries > limit:
+        return bound
+    search = OrderSearch(graph.num_states.tolist(), graph.max_states, smallest)
+    # A subgraph is no wider than the whole, so a failure on a small one settles the question. Try
+    # ever larger ones, each of the first `size` variables in breadth-first order.
+    size = FIRST_SUBGRAPH
     while True:
         is_whole = 2 * size >= len(variables)
-        is_in = (graph.num_states > 0) & (is_whole | (graph.rank < size))
-        scopes = (row for rows in _scopes(graph) for row in rows[is_in[rows].all(1)].tolist())
-        found = search.best(neighbours_of(np.flatnonzero(is_in).tolist(), scopes), limit)
+        is_kept = (graph.num_states > 0) & (is_whole | (graph.rank < size))
+        scopes = (row for rows in _scopes(graph) for row in rows[is_kept[rows].all(1)].tolist())
+        found = search.best(neighbours_of(np.flatnonzero(is_kept).tolist(), scopes), limit)
         if is_whole or found.order is None:
             return found
         size *= 4

@@ -1,1 +1,1 @@
-"""Files: UAI models and checkpoints."""
+"""Files: models in the UAI and BIF formats, checkpoints, and what earlier releases stored."""

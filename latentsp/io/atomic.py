@@ -16,11 +16,12 @@ def replacing(path: str | os.PathLike) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
-        if target.exists():  # before anything private is written
+        # The old file may be private, so the draft is private until it gets that file's mode.
+        if target.exists():
             draft.touch(0o600)
         yield draft
         with open(draft, "rb+") as file:
-            os.fsync(file.fileno())
+            os.fsync(file.fileno())  # the contents must reach the disk before the new name does
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)

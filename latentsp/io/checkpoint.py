@@ -9,13 +9,14 @@ import zipfile
 from typing import Any
 
 from latentsp.io.atomic import replacing
-from latentsp.io.errors import CannotRebuild
 from latentsp.io.nodes import Reader, Writer
 from latentsp.io.tokens import PathLike
-from latentsp.io.version1 import Version1Reader
+from latentsp.io.values import CannotRebuild
+from latentsp.io.version1.reader import Version1Reader
 
-FORMAT, VERSION = "latentsp", 2
-_READERS = {1: Version1Reader, 2: Reader}
+FORMAT = "latentsp"  # tells our manifest from another program's
+VERSION = 2  # of the format that `save` writes
+_READERS = {1: Version1Reader, 2: Reader}  # by the version that each reads
 
 
 def save(path: PathLike, value: Any) -> None:
@@ -50,7 +51,10 @@ def save(path: PathLike, value: Any) -> None:
 
 
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
-    """Refusing compression and a second use bounds the memory by the size of the file."""
+    """The bytes of one member, which must be uncompressed and can be read only once.
+
+    Those two rules keep a crafted file from taking more memory than its own size.
+    """
     if (info := archive.getinfo(name)).compress_type != zipfile.ZIP_STORED:
         raise zipfile.BadZipFile(f"{name} is compressed")
     del archive.NameToInfo[name]
@@ -81,6 +85,7 @@ def load(path: PathLike, *, like: Any = None) -> Any:
     Layer(scale=2.0, bias=0.5)
     """
     with open(path, "rb") as file:
+        # A zip file names its first member at byte 30, and `save` writes the manifest first.
         if file.read(64)[30:43] != b"manifest.json":
             raise ValueError(f"{path} is not a latentsp file, or its start is damaged")
         try:
@@ -98,7 +103,7 @@ def load(path: PathLike, *, like: Any = None) -> Any:
                     problem = "is not a latentsp file"
         except CannotRebuild as error:
             problem = f"cannot be rebuilt: {error}"
-        except (
+        except (  # whatever a damaged archive or manifest can make the reader raise
             zipfile.BadZipFile,
             ArithmeticError,
             AttributeError,

@@ -8,10 +8,12 @@ import jax
 from latentsp.core.pytree import CLASSES
 from latentsp.graphs.skeleton import Child, Form
 
+# The named tuples that occur in static fields. JSON would turn them into plain lists.
 _NAMED: dict[str, Any] = {"Child": Child, "Form": Form}
 
 
 def _encode(value: Any) -> Any:
+    """Static fields as JSON: a tuple becomes a list, and a named one {class name: list}."""
     if not isinstance(value, tuple):
         return value
     items, name = list(map(_encode, value)), type(value).__name__
@@ -26,7 +28,7 @@ def _decode(node: Any) -> Any:
 
 
 def register() -> None:
-    """Serialised programs hold these classes' names and static fields."""
+    """Tell JAX how to serialise each of our pytree classes: by its name and its static fields."""
     for cls in CLASSES:
         jax.export.register_pytree_node_serialization(
             cls,

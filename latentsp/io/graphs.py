@@ -1,4 +1,8 @@
-"""What is stored of a graph: all but the order of its computations, which is planned on loading."""
+"""What is stored of a graph, and how the rest is worked out again on loading.
+
+A file holds a graph's variables and factors. It omits the skeleton (the arrays that order the
+algorithms' computations), so that a later release is free to lay that out differently.
+"""
 
 import dataclasses
 import operator
@@ -12,7 +16,7 @@ from latentsp.core.pytree import signature
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.layout import laid_out_again
 
-_PLANNED = ("skeleton", "families", "elimination_order")
+_PLANNED = ("skeleton", "families", "elimination_order")  # the fields that a file omits
 
 
 def stored_fields(graph: Graph) -> dict[str, Any]:
@@ -27,23 +31,26 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 def stacked(graphs: Sequence[Graph]) -> Graph:
+    """Graphs of one shape as a single `Graph`, whose arrays have an extra first axis."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *graphs)
 
 
 def plan_in_place(graphs: Sequence[Graph]) -> None:
-    """Complete the graphs that were read from one file.
+    """Give the graphs that were read from one file the fields that it omits.
 
-    Those that were padded to one shape are planned together, so that they can still be stacked.
+    Graphs that were padded to one shape are planned together, so that they can still be stacked.
+    They are changed in place, because the loaded value already refers to them.
     """
     together: dict[Any, list[Graph]] = {}
     for graph in graphs:
+        # A graph with two axes of state counts is a stack already, and is planned alone.
         is_padded = graph.is_one_of_many and graph.num_states.ndim == 1
         together.setdefault(signature(graph) if is_padded else id(graph), []).append(graph)
-    for group in together.values():
-        if len(group) == 1:
-            planned = [laid_out_again(group[0])]
+    for alike in together.values():
+        if len(alike) == 1:
+            planned = [laid_out_again(alike[0])]
         else:
-            stack = laid_out_again(stacked(group))
-            planned = [jax.tree.map(operator.itemgetter(i), stack) for i in range(len(group))]
-        for graph, own in zip(group, planned, strict=True):
-            vars(graph).update(vars(own), is_one_of_many=graph.is_one_of_many)
+            stack = laid_out_again(stacked(alike))
+            planned = [jax.tree.map(operator.itemgetter(i), stack) for i in range(len(alike))]
+        for graph, complete in zip(alike, planned, strict=True):
+            vars(graph).update(vars(complete), is_one_of_many=graph.is_one_of_many)

@@ -1,4 +1,11 @@
-"""Turn a value into a tree of JSON nodes and a list of arrays, and back: format version 2."""
+"""Turn a value into a tree of JSON nodes and a list of arrays, and back: format version 2.
+
+A number, a string or None is its own node. Any other node is a dict, one of whose keys says what it
+describes: "array", "dict", "record" (one of our dataclasses), "node" (any other pytree class), and
+so on. A file holds no code, so a class of the user's is rebuilt from a template, called `like`.
+
+A graph's *skeleton* is its index arrays, without names or scores.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from latentsp.algorithms.solver import Solver
 from latentsp.data.batches import Batch, Bucket, Dataset
@@ -16,19 +24,21 @@ from latentsp.factors.cardinality import Cardinality
 from latentsp.graphs.graph import Graph, Group, Merge
 from latentsp.graphs.superpixels import Superpixels
 from latentsp.io import estimators, graphs
-from latentsp.io.errors import CannotRebuild
-from latentsp.io.values import KINDS, kind_of
+from latentsp.io.values import CODECS, CannotRebuild, codec_name
 from latentsp.learning.fit import Fit
 from latentsp.learning.losses import LossInfo
 from latentsp.learning.state import TrainState
 from latentsp.learning.trainer import StepInfo
+from latentsp.model.likelihood import Likelihood
 from latentsp.model.messages import Messages, WithMultipliers
 from latentsp.model.shares import Shares
 from latentsp.queries.decode import Decoding
+from latentsp.queries.estimate import Estimate
 from latentsp.queries.exact import Exact
 from latentsp.queries.infer import Inference
-from latentsp.queries.mini_buckets import Estimate
 from latentsp.queries.sample import Labelling
+
+Node = Any  # a JSON value, which describes one stored value
 
 # The dataclasses that a file may name. Each is stored by its fields' names, static ones included,
 # so a field that is added later needs a default.
@@ -37,16 +47,16 @@ RECORDS: dict[str, Any] = {
     for cls in (
         *(Fit, TrainState, StepInfo, Solver, Shares, Potts, TruncatedLinear, Cardinality),
         *(Inference, Decoding, Labelling, Exact, Estimate, LossInfo, Messages, WithMultipliers),
-        *(Group, Merge, Superpixels, Dataset, Bucket, Batch, SparseRows),
+        *(Group, Merge, Superpixels, Dataset, Bucket, Batch, SparseRows, Likelihood),
     )
 }
-# The fields of those that can hold a class of the user's, or a graph. Only they consult `like`.
+# The fields of `RECORDS` that can hold a user's class or a graph. Only they are given a template.
 _TEMPLATED = ("params", "buckets", "batches", "inputs", "graphs")
 _SEQUENCES: dict[str, Callable] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _SCALARS = (type(None), bool, int, float, str)
 
 
-def _one_level(tree: Any) -> tuple[dict[str, Any], Any]:
+def _one_level(tree: Any) -> tuple[dict[str, Any], PyTreeDef]:
     """A pytree node's children by name, and its structure."""
     pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
     return {jax.tree_util.keystr(path): child for path, child in pairs}, structure
@@ -57,39 +67,48 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _static_fields(tree: Any, children: dict[str, Any]) -> dict[str, Any]:
-    """The static numbers and strings of a dataclass, such as an Equinox module."""
+    """The static numbers and strings of a dataclass, such as an Equinox module.
+
+    They are stored only so that loading can check that the template has the same ones.
+    """
 
     def is_plain(value: Any) -> bool:
         return all(map(is_plain, value)) if type(value) is tuple else type(value) in _SCALARS
 
+    # Static fields can be told apart only if the children are named as attributes, like ".bias".
     if not dataclasses.is_dataclass(tree) or not all(name[0] == "." for name in children):
         return {}
     static = (f.name for f in dataclasses.fields(tree) if f".{f.name}" not in children)
-    return {name: own for name in static if is_plain(own := getattr(tree, name, None))}
+    return {name: value for name in static if is_plain(value := getattr(tree, name, None))}
 
 
 class Writer:
-    """Describes values as nodes, and collects their arrays. `place` names a value in errors."""
+    """Describes values as JSON nodes, and collects their arrays."""
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
 
-    def write(self, value: Any, place: str, in_estimator: bool = False) -> Any:
-        def child(item: Any, step: Any) -> Any:
-            return self.write(item, f"{place}[{step!r}]", in_estimator)
+    def write(self, value: Any, place: str, in_estimator: bool = False) -> Node:
+        """The node for a value. `place` is its path, such as "value.params", for error messages.
 
-        def named(fields: dict[str, Any], in_estimator: bool = False) -> dict[str, Any]:
+        An estimator is loaded with no template, so `in_estimator` allows no class of the user's.
+        """
+
+        def child(item: Any, key: Any) -> Node:
+            return self.write(item, f"{place}[{key!r}]", in_estimator)
+
+        def named(fields: dict[str, Any], in_estimator: bool = False) -> dict[str, Node]:
             return {k: self.write(x, f"{place}.{k}", in_estimator) for k, x in fields.items()}
 
         name = type(value).__name__
         if type(value) in _SCALARS:
             return value
-        if kind := kind_of(value):
+        if codec := codec_name(value):  # a date, an enum, a data frame or the like
             try:
-                parts = KINDS[kind].parts(value)
+                parts = CODECS[codec].parts(value)
             except TypeError as error:
                 raise TypeError(f"cannot save {place}, a {name}: {error}") from None
-            return {"value": kind, "parts": [child(part, i) for i, part in enumerate(parts)]}
+            return {"value": codec, "parts": [child(part, i) for i, part in enumerate(parts)]}
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             impl = str(jax.random.key_impl(value))
             return {"key": child(jax.random.key_data(value), 0), "impl": impl}
@@ -116,7 +135,8 @@ class Writer:
             )
         return self.write(plain, place, True)
 
-    def _array(self, value: Any, child: Callable) -> dict:
+    def _array(self, value: Any, child: Callable[[Any, int], Node]) -> Node:
+        """Numbers go into `self.arrays`. `child` writes strings and objects into the node."""
         array, is_scalar = np.asarray(value), isinstance(value, np.generic)
         if array.dtype.kind in "OUST":
             items = [child(item, i) for i, item in enumerate(array.ravel().tolist())]
@@ -130,9 +150,10 @@ class Writer:
             "kind": "jax" if isinstance(value, jax.Array) else "scalar" if is_scalar else "numpy",
         }
 
-    def _pytree(self, value: Any, place: str) -> dict:
+    def _pytree(self, value: Any, place: str) -> Node:
+        """A pytree class of the user's, by its name and its children."""
         name, (children, _) = type(value).__name__, _one_level(value)
-        if any(item is value for item in children.values()):
+        if any(item is value for item in children.values()):  # JAX takes it for a leaf
             raise TypeError(
                 f"cannot save {place}, a {name}: only arrays, numbers, strings and pytrees of them"
             )
@@ -145,18 +166,22 @@ class Writer:
 
 
 class Reader:
-    """Rebuilds values from nodes. `like` supplies the classes that are not latentsp's own."""
+    """Rebuilds values from JSON nodes. `array_bytes` fetches a stored array by its number.
+
+    In the methods, `like` is None or a template of the value, which supplies the user's classes.
+    """
 
     def __init__(self, array_bytes: Callable[[int], bytes]) -> None:
         self._array_bytes = array_bytes
-        self._unplanned: list[Graph] = []
+        self._unplanned: list[Graph] = []  # graphs that were read, and still lack their skeletons
 
-    def read_all(self, node: Any, like: Any) -> Any:
+    def read_all(self, node: Node, like: Any) -> Any:
+        """Read a file's root node, and then complete all its graphs together."""
         value = self.read(node, like)
         graphs.plan_in_place(self._unplanned)
         return value
 
-    def read(self, node: Any, like: Any = None) -> Any:
+    def read(self, node: Node, like: Any = None) -> Any:
         if not isinstance(node, dict):
             return node
         if "array" in node:
@@ -165,12 +190,12 @@ class Reader:
             return jax.random.wrap_key_data(self.read(node["key"]), impl=node["impl"])
         if "objects" in node:
             items = np.fromiter(map(self.read, node["objects"]), object)
-            array = items.astype(node["dtype"][1]).reshape(node["shape"])
+            array = items.astype(node["dtype"][1]).reshape(node["shape"])  # "|U" gives the kind "U"
             return array[()] if node["scalar"] else array
         if "bytes" in node:
             return bytes.fromhex(node["bytes"])
         if "value" in node:
-            return KINDS[node["value"]].build(*map(self.read, node["parts"]))
+            return CODECS[node["value"]].build(*map(self.read, node["parts"]))
         if "dict" in node:
             templates = like if isinstance(like, dict) else {}
             pairs = ((self.read(key), item) for key, item in node["dict"])
@@ -184,11 +209,11 @@ class Reader:
             return estimators.from_fields(node["estimator"], fields)
         if "node" in node:
             return self.pytree(node, like)
-        ((kind, items),) = node.items()
+        ((kind, items),) = node.items()  # what remains is a list, a tuple or a set
         fits = isinstance(like, list | tuple) and len(like) == len(items)
         return _SEQUENCES[kind](map(self.read, items, like if fits else [None] * len(items)))
 
-    def _array(self, node: dict, like: Any) -> Any:
+    def _array(self, node: Node, like: Any) -> Any:
         dtype = jnp.dtype(node["dtype"]).newbyteorder("<")
         array = np.frombuffer(self._array_bytes(node["array"]), dtype).reshape(node["shape"]).copy()
         if hasattr(like, "shape") and tuple(like.shape) != array.shape:
@@ -201,21 +226,20 @@ class Reader:
         return array[()] if node["kind"] == "scalar" else array
 
     def _graph(self, fields: dict[str, Any], like: Any) -> Graph:
-        """A template that is the same graph is reused: it may share a program with other graphs."""
+        """Reuse a template that is the same graph, since it may be padded to match other graphs."""
         if isinstance(like, Graph) and graphs.are_equal(fields, graphs.stored_fields(like)):
             return like
         self._unplanned.append(graph := Graph(**fields))
         return graph
 
-    def record(self, cls: type, nodes: dict[str, Any], like: Any) -> Any:
+    def record(self, cls: type, nodes: dict[str, Node], like: Any) -> Any:
+        """One of our dataclasses. For a `Fit`, a template of its parameters alone will do."""
         templates = vars(like) if isinstance(like, cls) else {"params": like}
         templates = {name: templates.get(name) for name in _TEMPLATED}
-        return self.build(cls, {k: self.read(x, templates.get(k)) for k, x in nodes.items()})
+        return cls(**{k: self.read(x, templates.get(k)) for k, x in nodes.items()})
 
-    def build(self, cls: type, fields: dict[str, Any]) -> Any:
-        return cls(**fields)
-
-    def pytree(self, node: dict, like: Any) -> Any:
+    def pytree(self, node: Node, like: Any) -> Any:
+        """A pytree class of the user's: the structure of `like`, with the stored children."""
         parts, structure = _one_level(like)
         if type(like).__name__ != node["node"] or len(parts) != len(node["children"]):
             raise CannotRebuild(
@@ -226,8 +250,8 @@ class Reader:
         if saved.keys() != parts.keys():
             raise CannotRebuild(f"it holds the names {list(saved)}, and `like` has {list(parts)}")
         for name, item in node.get("static", {}).items():
-            if (own := getattr(like, name, None)) != (stored := self.read(item)):
+            if (given := getattr(like, name, None)) != (stored := self.read(item)):
                 raise CannotRebuild(
-                    f"its {node['node']} has {name}={stored!r}, and `like` has {name}={own!r}"
+                    f"its {node['node']} has {name}={stored!r}, and `like` has {name}={given!r}"
                 )
         return jax.tree.unflatten(structure, (self.read(saved[k], x) for k, x in parts.items()))

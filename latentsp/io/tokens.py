@@ -1,4 +1,4 @@
-"""Read a text file of numbers, and say where it goes wrong."""
+"""Read text files, compressed or not, as words and numbers, with errors that name the line."""
 
 import gzip
 import itertools
@@ -13,32 +13,50 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 PathLike = str | os.PathLike
-MAX_CHARACTERS = 2**28
-BLOCK = 2**20  # characters whose words are in memory at once
+MAX_CHARACTERS = 2**28  # of a file once decompressed, which bounds the memory that reading takes
+BLOCK = 2**20  # characters that are split into words at once, since words take far more memory
 _SPACE = re.compile(r"\s")
 _COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 
 
 def open_text(path: PathLike, mode: str, name: PathLike | None = None) -> IO[str]:
-    """Open a file as text, through gzip or xz if its name (or `name`) ends in .gz or .xz."""
+    """Open a file as UTF-8 text, through gzip or xz if its name ends in .gz or .xz.
+
+    For a temporary file, `name` gives the final name, which then decides the compression.
+    """
     opener = _COMPRESSORS.get(Path(name or path).suffix.lower(), open)
     return opener(path, f"{mode}t", encoding="utf-8-sig" if mode == "r" else "utf-8")
 
 
+def read_text(path: PathLike, limit: int) -> str:
+    """The whole file, unless it has more than `limit` characters."""
+    try:
+        with open_text(path, "r") as file:
+            text = file.read(limit + 1)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: not UTF-8 text; if compressed, name it .gz or .xz") from None
+    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+        raise ValueError(f"{path}: cannot be decompressed: {error}") from None
+    if len(text) > limit:
+        raise ValueError(f"{path}: longer than the limit of {limit:,} characters")
+    return text
+
+
+def plain_suffix(path: PathLike) -> str:
+    """The suffix in lower case, ignoring compression: ".uai" for "model.UAI.gz"."""
+    return Path(Path(path).name.lower().removesuffix(".gz").removesuffix(".xz")).suffix
+
+
 class Tokens:
-    """A file's whitespace-separated words, taken in order."""
+    """A file's whitespace-separated words, taken in order.
+
+    `position` counts the words that have been taken. In the methods, `what` describes the expected
+    words for an error message, as in "the number of variables".
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path, self.position = path, 0
-        try:
-            with open_text(path, "r") as file:
-                self.text = file.read(MAX_CHARACTERS + 1)
-        except UnicodeDecodeError:
-            raise ValueError(f"{path}: not UTF-8 text; if compressed, name it .gz or .xz") from None
-        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
-            raise ValueError(f"{path}: cannot be decompressed: {error}") from None
-        if len(self.text) > MAX_CHARACTERS:
-            raise ValueError(f"{path}: longer than the limit of {MAX_CHARACTERS:,} characters")
+        self.text = read_text(path, MAX_CHARACTERS)
         if (comment := self.text.find("#")) >= 0:
             self._fail_at(
                 comment,
@@ -46,11 +64,11 @@ class Tokens:
                 "differently, so removing them would give a wrong model; export the tables with "
                 "the last variable of each scope changing fastest",
             )
-        self.count = sum(len(block.split()) for _, block in self._blocks())
-        self._words = itertools.chain.from_iterable(block.split() for _, block in self._blocks())
+        self.count = sum(len(chunk.split()) for _, chunk in self._chunks())
+        self._words = itertools.chain.from_iterable(chunk.split() for _, chunk in self._chunks())
 
-    def _blocks(self) -> Iterator[tuple[int, str]]:
-        """Where each starts, and its text. None ends within a word."""
+    def _chunks(self) -> Iterator[tuple[int, str]]:
+        """The text in chunks that end between words, each with the index of its first character."""
         start = 0
         while start < len(self.text):
             space = _SPACE.search(self.text, start + BLOCK)
@@ -69,14 +87,15 @@ class Tokens:
     def fail(self, cause: str, position: int | None = None) -> NoReturn:
         """Raise, naming the line of the word at `position`: by default the last one taken."""
         index = max(0, min(self.position - 1 if position is None else position, self.count - 1))
-        for start, block in self._blocks():
-            if index < (count := len(block.split())):
-                word = next(itertools.islice(re.finditer(r"\S+", block), index, None))
+        for start, chunk in self._chunks():
+            if index < (count := len(chunk.split())):
+                word = next(itertools.islice(re.finditer(r"\S+", chunk), index, None))
                 self._fail_at(start + word.start(), cause)
             index -= count
         self._fail_at(0, cause)
 
     def expect(self, count: int, what: str) -> None:
+        """Fail unless at least `count` words remain."""
         if count > self.remaining:
             cause = f"the file ends in {what}: expected {count} more values, found {self.remaining}"
             self.fail(cause, self.count)
@@ -92,6 +111,7 @@ class Tokens:
         for offset, word in enumerate(words):
             is_integer = word.isascii() and word.isdigit() and len(word) < 20
             if not is_integer or not low <= int(word) <= high:
+                # A large upper bound is a limit of this reader's, and not a rule of the format.
                 limit = "the limit of " if is_integer and int(word) > high >= 2**16 else ""
                 self.fail(
                     f"{what}: expected an integer from {low} to {limit}{high:,}; found "

@@ -1,8 +1,12 @@
-"""Models in the UAI format."""
+"""Models in the format of the UAI inference competitions.
+
+A file holds the word MARKOV or BAYES, the number of variables and the states of each, the number of
+factors and the *scope* (the variables) of each, and then each factor's table, with the last
+variable changing fastest. A graph instead holds its factors in *groups*, each one array of tables.
+"""
 
 import math
 import warnings
-from pathlib import Path
 
 import numpy as np
 
@@ -11,21 +15,26 @@ from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
 from latentsp.io.atomic import replacing
-from latentsp.io.tokens import PathLike, Tokens, open_text
-from latentsp.model.listing import list_factors
+from latentsp.io.tokens import PathLike, Tokens, open_text, plain_suffix
 from latentsp.model.potentials import Potentials
+from latentsp.model.tables import Term, checked_tables
 
-MAX_VARIABLES = MAX_FACTORS = 2**24
+# These limits keep a small or damaged file from asking for unbounded memory.
+MAX_VARIABLES = 2**24
+MAX_FACTORS = 2**24
 MAX_ARITY = 32
 MAX_ENTRIES = 2**27  # in all the tables together, and in the unaries once padded
-# A shape joins a group if that pads this little, so that a model has few groups.
+# Tables of different shapes are padded into one group if that wastes no more entries than the
+# smaller tables have, plus this many. Fewer groups compile sooner.
 TOLERATED_PADDING = 20_000
-NEVER = -1e300  # stands for -inf in a file of logarithms, which toulbar2 would misread
-PIECE = 2**18  # entries of a table that are converted at once
+LOG_OF_ZERO = -1e300  # written in place of -inf in a file of logarithms: toulbar2 misreads -inf
+PIECE = 2**18  # entries of a table that are converted at once, which bounds the temporary memory
+ROUNDING = 0.02  # by which a row that was written with few digits may miss a sum of 1
 
 
 def holds_logs(path: PathLike) -> bool:
-    return Path(path).name.lower().removesuffix(".gz").removesuffix(".xz").endswith(".lg")
+    """Whether the name ends in .LG, which marks a file of logarithms instead of weights."""
+    return plain_suffix(path) == ".lg"
 
 
 def read_uai(
@@ -76,7 +85,8 @@ def read_uai(
         if must_sum_to_one and scope and not _sums_to_one(table):
             cause = f"in this BAYES model the rows of table {index} do not sum to 1"
             tokens.fail(f"{cause}. {_advice_on_rows(table)}", start)
-        # One order of axes for each set of variables, and no axis for a variable with one state.
+        # Factors on the same variables are summed, so their axes are put in one order, largest
+        # first. A variable with a single state needs no axis.
         order = sorted(range(len(scope)), key=lambda j: (-counts[scope[j]], scope[j]))
         key = tuple(scope[j] for j in order if counts[scope[j]] > 1)
         table = table.transpose(order).reshape([counts[i] for i in key])
@@ -90,14 +100,15 @@ def read_uai(
 
 
 def _sums_to_one(scores: np.ndarray) -> bool:
-    """Over the last axis, allowing for tables that were rounded."""
+    """Whether exp(scores) sums to about 1 over the last axis. A few rows are taken at a time."""
     rows, step = scores.reshape(-1, scores.shape[-1]), max(PIECE // scores.shape[-1], 1)
     with np.errstate(over="ignore"):
         sums = (np.exp(rows[i : i + step]).sum(1) for i in range(0, len(rows), step))
-        return all((abs(own - 1) < 0.02).all() for own in sums)
+        return all((abs(row_sums - 1) < ROUNDING).all() for row_sums in sums)
 
 
 def _advice_on_rows(table: np.ndarray) -> str:
+    """What to tell the user about a BAYES table whose rows do not sum to 1."""
     option = "pass as_given=True (in the command, --as-given)"
     if _sums_to_one(table.reshape(table.shape[-1], -1).T):
         return (
@@ -109,6 +120,7 @@ def _advice_on_rows(table: np.ndarray) -> str:
 
 
 def _read_scopes(tokens: Tokens, counts: list[int]) -> list[Axes]:
+    """Read the variables of each factor. `counts` holds each variable's number of states."""
     scopes, entries = [], 0
     for index in range(tokens.integer("the number of factors", 0, MAX_FACTORS)):
         arity = tokens.integer(f"the arity of factor {index}", 0, MAX_ARITY)
@@ -127,6 +139,7 @@ def _read_scopes(tokens: Tokens, counts: list[int]) -> list[Axes]:
 def _read_table(
     tokens: Tokens, index: int, shape: list[int], log_scale: float | None
 ) -> np.ndarray:
+    """Read the table of factor `index`, as natural logarithms."""
     what = f"the table of factor {index}"
     size = tokens.integer(f"the size of {what}", 0, MAX_ENTRIES)
     if size != math.prod(shape):
@@ -141,25 +154,34 @@ def _read_table(
 
 
 def _read_scores(tokens: Tokens, count: int, what: str, log_scale: float | None) -> np.ndarray:
+    """Read `count` entries of a table, as natural logarithms.
+
+    `log_scale` is ln(base) if the file holds logarithms, and None if it holds weights.
+    """
     start, words = tokens.position, tokens.take(count, what)
     values = tokens.floats(words, what)
     if log_scale is not None:
-        scores = np.where(values <= NEVER, -np.inf, values) * log_scale
+        scores = np.where(values <= LOG_OF_ZERO, -np.inf, values) * log_scale
     else:
         with np.errstate(divide="ignore", invalid="ignore"):
             scores = np.log(values)
+        # A weight such as 1e-400 is beyond float64, but its logarithm can be found from its text.
         for i in np.flatnonzero((values < 1e-300) | (values == np.inf)).tolist():
             mantissa, _, exponent = words[i].lower().partition("e")
-            if exponent and 0 < float(mantissa) < np.inf:  # beyond float64, though its log is not
+            if exponent and 0 < float(mantissa) < np.inf:
                 scores[i] = math.log(float(mantissa)) + float(exponent) * math.log(10)
-    if (bad := np.flatnonzero(~(scores < np.inf))).size:
+    if (bad := np.flatnonzero(~(scores < np.inf))).size:  # NaN or +inf
         hint = "; a file of logarithms must be named .LG" if values[bad[0]] < 0 else ""
         tokens.fail(f"{what} holds {words[bad[0]]}{hint}", start + int(bad[0]))
     return scores
 
 
 def _choose_groups(tables: dict[Axes, np.ndarray]) -> list[tuple[Axes, list[Axes]]]:
-    """Padded shapes, each with the scopes that it holds."""
+    """Sort the tables into a few groups. Returns each group's padded shape, and its scopes.
+
+    Shapes are taken from the largest down. Each joins the group that it makes grow least, or starts
+    a new one if that would pad too much. Tables of one variable go to the unaries instead.
+    """
     by_shape: dict[Axes, list[Axes]] = {}
     for scope, table in tables.items():
         if len(scope) != 1:
@@ -184,6 +206,7 @@ def _choose_groups(tables: dict[Axes, np.ndarray]) -> list[tuple[Axes, list[Axes
 def _assemble(
     counts: list[int], tables: dict[Axes, np.ndarray]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The graph and its potentials, from the state counts and each scope's table of scores."""
     potentials = {UNARY: np.zeros((len(counts), max(counts, default=1)))}
     for scope, table in tables.items():
         if len(scope) == 1:
@@ -191,6 +214,7 @@ def _assemble(
     groups: dict[str, np.ndarray] = {}
     for shape, scopes in _choose_groups(tables):
         name = "x".join(map(str, shape)) or "constant"
+        # Groups of the same shape are told apart by primes: "3x2", then "3x2'".
         name += "'" * sum(other.rstrip("'") == name for other in groups)
         groups[name] = np.array(scopes, np.int32).reshape(len(scopes), len(shape))
         potentials[name] = np.zeros((len(scopes), *shape))
@@ -201,14 +225,14 @@ def _assemble(
 
 def _as_weight(score: float) -> str:
     """exp(score) in decimal, with the exponent written out where float64 cannot hold it."""
-    if abs(score) < 690 or score == -math.inf:
+    if abs(score) < 690 or score == -math.inf:  # exp(690) is about 1e300
         return repr(math.exp(score))
     exponent = math.floor(score / math.log(10))
     return f"{math.exp(score - exponent * math.log(10))!r}e{exponent}"
 
 
 def _as_logarithm(score: float) -> str:
-    return repr(max(score, NEVER))
+    return repr(max(score, LOG_OF_ZERO))
 
 
 def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
@@ -231,13 +255,16 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     >>> lsp.read_uai("chain.uai.gz")[1]["2x2"][0].round(3).tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    factors = list_factors(graph, potentials, None, max_entries=MAX_ENTRIES)
+    tables = checked_tables(graph, potentials, evidence=None, max_entries=MAX_ENTRIES)
+    factors = list(tables.terms())
+    if tables.constant:
+        factors.append(Term((), np.array(tables.constant)))
     show = _as_logarithm if holds_logs(path) else _as_weight
     with replacing(path) as draft, open_text(draft, "w", path) as file:
         print("MARKOV", graph.num_variables, sep="\n", file=file)
         print(*np.maximum(graph.num_states, 1), file=file)
         print(len(factors), file=file)
-        for _, _, scope, _ in factors:
+        for scope, _ in factors:
             print(len(scope), *scope, file=file)
-        for *_, table in factors:
+        for _, table in factors:
             print(f"\n{table.size}\n{' '.join(map(show, table.ravel().tolist()))}", file=file)

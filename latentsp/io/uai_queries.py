@@ -1,4 +1,7 @@
-"""What goes with a UAI model: evidence, queries and results."""
+"""The files that go with a model in the UAI competitions' format: evidence, queries and results.
+
+In an evidence file, a *sample* is a count n, followed by n pairs of a variable and its state.
+"""
 
 import itertools
 import math
@@ -10,11 +13,11 @@ import numpy as np
 from latentsp.graphs.graph import Graph
 from latentsp.io.atomic import replacing
 from latentsp.io.tokens import PathLike, Tokens, open_text
-from latentsp.model.evidence import check_evidence, refuse_shares
+from latentsp.model.evidence import check_evidence, only_plain
 
 
 def _sample_ends(words: list[str], start: int) -> list[int]:
-    """Where each sample would end, if the words from `start` on are whole samples; else nothing."""
+    """The index after each sample, or [] if the words from `start` on are not whole samples."""
     ends = []
     while start < len(words) and words[start].isdecimal() and len(words[start]) < 20:
         start += 1 + 2 * int(words[start])
@@ -29,7 +32,9 @@ def _holds_several_samples(lines: list[list[str]]) -> bool:
     and `0`. The line breaks then decide. Read as one sample, a file in which each sample starts a
     line would have a break between a variable and its state.
     """
-    words, line_ends = list(itertools.chain(*lines)), set(itertools.accumulate(map(len, lines)))
+    words = list(itertools.chain(*lines))
+    line_ends = set(itertools.accumulate(map(len, lines)))
+    # Where the samples would end if the first word starts one, and if it counts them.
     bare, counted = _sample_ends(words, 0), _sample_ends(words, 1)
     is_count_right = len(counted) > 1 and words[0] == str(len(counted))
     if is_count_right and len(bare) != 1:  # it cannot be one sample
@@ -66,6 +71,7 @@ def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
             "this is laid out as several samples; give each a file of its own. If it is a single "
             "sample, put it all on one line"
         )
+    # A sample has an odd number of words, so in an even number the first counts the samples.
     if lines and lines[0][0] == "1" and tokens.remaining % 2 == 0:
         tokens.take(1, "the sample count")
     count = tokens.integer("the number of observed variables", 0, size)
@@ -97,7 +103,7 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
 
     Raises:
         ValueError: if the evidence is a mask, or does not fit the graph.
-        TypeError: for `Shares`.
+        TypeError: for `Shares` or a `Likelihood`.
         OSError: if the file cannot be written.
 
     >>> from pathlib import Path
@@ -106,7 +112,7 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
     >>> Path("chain.evid").read_text().strip()
     '1 2 0'
     """
-    states = check_evidence(graph, refuse_shares(evidence, "an evidence file"))
+    states = check_evidence(graph, only_plain(evidence, "an evidence file"))
     if states is None or states.ndim != 1:
         raise ValueError("an evidence file holds single states: give (N,) integers, not a mask")
     (observed,) = np.nonzero(states >= 0)
@@ -147,6 +153,7 @@ def read_query(path: PathLike, graph: Graph) -> np.ndarray:
 
 
 def format_marginals(graph: Graph, unary: np.ndarray) -> str:
+    """The result of the task MAR: each variable's number of states, and then its marginals."""
     rows = (
         f"{count} " + " ".join(f"{p:.8g}" for p in row[:count])
         for count, row in zip(graph.num_states, unary, strict=True)
@@ -155,13 +162,16 @@ def format_marginals(graph: Graph, unary: np.ndarray) -> str:
 
 
 def format_partition(log_partition: float) -> str:
+    """The result of the task PR: the logarithm of the partition function, to base 10."""
     return f"PR\n{log_partition / math.log(10):.10g}"
 
 
 def format_map(labels: np.ndarray) -> str:
+    """The result of the task MPE: the number of variables, and then the state of each."""
     return "MPE\n" + " ".join(map(str, [len(labels), *labels]))
 
 
 def format_marginal_map(query: np.ndarray, labels: np.ndarray) -> str:
+    """The result of the task MMAP: the number of query variables, and each with its state."""
     pairs = np.column_stack([query, labels[query]]).ravel()
     return "MMAP\n" + " ".join(map(str, [len(query), *pairs]))

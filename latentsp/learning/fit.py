@@ -1,4 +1,4 @@
-"""What training returns."""
+"""`Fit`, the result of training, and how it is assembled from the loop's last state."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from latentsp.algorithms.solver import Solver
 from latentsp.core.arrays import as_array, namespace, to_host
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree, static
-from latentsp.core.status import poison
+from latentsp.core.status import nan_on_bad_input
 from latentsp.learning.loop import Progress
 from latentsp.learning.state import TrainState
 from latentsp.model.counting import CountingArgument
@@ -24,17 +26,20 @@ class Fit:
 
     Attributes:
         params: the trained parameters; with `validation`, those that did best on it.
-        state: of the same step. Pass it to `train`, with `params`, to go on exactly from there.
-        steps: how many this call took.
+        state: the rest of the run, at the same step as `params`. Pass both to `train`, to go on
+            exactly from there.
+        steps: the number of steps that this call took.
         status: a `Status` value.
-        objective: (max_steps + 1,) Program 1 at the start and after each step; the last value
-            repeats after a stop. A minibatch's value is scaled up to the whole data set. While the
-            default optimizer cools, all but the first and last are at their step's temperature.
-            A noisy run with `max_steps=None` has (steps + 1,) values, outside `jit`.
+        objective: (max_steps + 1,) the regularised objective at the start and after each step; the
+            last value repeats after a stop. A minibatch's value is scaled up to the whole data set.
+            If the default optimizer starts at a higher temperature and lowers it, only the first
+            and last values are sure to be at `temperature`. Outside `jit`, a run with minibatches,
+            a stream or dropout and with `max_steps=None` has (steps + 1,) values.
         validation: the mean held-out loss at each check; empty without `validation`.
         temperature, counting: as given to `train`.
         solver: as given to `train`; or the default one of `criterion="marginals"`.
-        is_exact: whether every example's free problem was solved exactly.
+        is_exact: whether inference without the labels (the free problem) was exact for every
+            example.
         allows_exact: whether the run could solve loopy graphs exactly. It cannot if it names any
             counting numbers, or resumes from a state that could not.
 
@@ -72,7 +77,11 @@ class Fit:
 
 
 def with_settings(
-    fit: Fit, temperature: Any, counting: CountingArgument, solver: Solver | None, is_exact: bool
+    fit: Fit,
+    temperature: ArrayLike,
+    counting: CountingArgument,
+    solver: Solver | None,
+    is_exact: bool,
 ) -> Fit:
     """The fit, with what prediction needs to know of how it was trained."""
     arrays = None
@@ -93,14 +102,16 @@ def make_fit(
     progress: Progress,
     state: TrainState,
     status: Array,
-    values: Any,
+    values: HostOrDevice,
     validation: Sequence[float] = (),
 ) -> Fit:
-    """`values` holds the objective after each step so far."""
-    first, step, last, values, status = to_host(
+    """The fit so far. `values` starts with the objective at each step, and the rest is ignored."""
+    first_step, step, last_value, values, status = to_host(
         (progress.first_step, state.step, progress.value, values, status)
     )
-    so_far = np.arange(len(values), dtype=np.int32) <= step - first
-    objective = poison(status, namespace(step, values).where(so_far, values, last))
-    results = step - first, status, objective, np.array(validation, objective.dtype)
+    steps = step - first_step
+    is_reached = np.arange(len(values), dtype=np.int32) <= steps
+    objective = namespace(step, values).where(is_reached, values, last_value)
+    objective = nan_on_bad_input(status, objective)
+    results = steps, status, objective, np.array(validation, objective.dtype)
     return Fit(progress.search.variables, state, *jax.device_put(results))

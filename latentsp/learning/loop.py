@@ -1,119 +1,148 @@
-"""Program 2: one step, and one loop round it for every optimizer and every source of examples."""
+"""The training loop, which serves every optimizer and every source of examples.
+
+It is Program 2 in the supplement of Schwing, Hazan, Pollefeys and Urtasun (ICML 2012). Each example
+has a *clamped* problem, which is inference with its labels fixed, and a *free* problem, without
+them. The paper repeats three steps:
+
+1. Solve each clamped problem, for the beliefs d about the hidden variables.
+2. Update the messages λ of each free problem (Lemma 1), which gives its beliefs b.
+3. Move the weights w against the gradient, which is b − d pulled back through the scores (Lemma 2),
+   by a step size that lowers the objective.
+
+The messages are kept, and need not converge before the weights move. This is called *blending*.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from latentsp.core.arrays import full
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.compiling import quick_jit
 from latentsp.core.pytree import select
 from latentsp.core.status import Status
-from latentsp.learning.lbfgs import LBFGS
-from latentsp.learning.objective import Evaluation, Request, Store
-from latentsp.learning.stepper import Search, Stepper, dot
-from latentsp.learning.survey import Survey
-
-
-class Kept(NamedTuple):
-    store: Store  # from which an evaluation started
-    visits: Store  # and those that it left; kept apart, so that a resumed run can repeat it
+from latentsp.learning.evaluation.objective import Evaluation, Request
+from latentsp.learning.evaluation.sources import DataEnded, KeptMessages, Source
+from latentsp.learning.optimizers.lbfgs import LBFGS
+from latentsp.learning.optimizers.optax_states import ValueFunction
+from latentsp.learning.optimizers.stepper import Stepper, StepperState, dot
 
 
 class Progress(NamedTuple):
-    search: Search
-    messages: Kept  # of the current weights
-    first_step: Array
-    last_step: Array
-    step: Array  # of the last value; one less than the first step until there is one
-    value: Array
-    is_finished: Array
-    status: Any
+    """What the loop carries. Steps are numbered over all the calls that led to this run."""
+
+    search: StepperState  # the current weights, and the states of the optimizer and its step rule
+    messages: KeptMessages  # at the current weights
+    first_step: Array  # the step at which this call began
+    last_step: Array  # the step at which this call must end
+    step: Array  # the latest step that has a value; `first_step - 1` until the start is evaluated
+    value: Array  # the objective at that step
+    is_finished: Array  # the run has converged, stalled, failed or run out of data
+    status: HostOrDevice
 
     @classmethod
-    def before(cls, step: Array, steps: int, search: Search, messages: Kept) -> "Progress":
-        ending = full((), False, bool), full((), Status.OK, jnp.int32)
-        return cls(search, messages, step, step + steps, step - 1, full((), 0), *ending)
+    def before(
+        cls, step: Array, steps: int, state: StepperState, messages: KeptMessages
+    ) -> "Progress":
+        """The start of a call that is at `step`, and may take `steps` more."""
+        is_finished, status = full((), False, bool), full((), Status.OK, jnp.int32)
+        return cls(state, messages, step, step + steps, step - 1, full((), 0), is_finished, status)
 
 
-class DataEnded(Exception):
-    """A stream has no more examples."""
+MoveWeights = Callable[[Stepper, Source, Progress], tuple[StepperState, Request]]
 
 
-class Source(Protocol):
-    """Where the examples come from."""
+def program2(
+    step_3_move: MoveWeights, stepper: Stepper, source: Source, progress: Progress
+) -> Progress:
+    """One iteration of Program 2. `step_3_move` is `step_3_move_weights`, compiled or not.
 
-    @property
-    def is_traceable(self) -> bool: ...
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether no free problem of the examples seen so far needs message passing."""
-
-    def steps_per_epoch(self) -> float | None:
-        """None for a stream."""
-
-    def evaluate(self, request: Request, messages: Kept, step: Array) -> tuple[Evaluation, Kept]:
-        """The objective on this step's examples, and the messages after it."""
-
-    def survey(self, params: Any, probes: int) -> Survey: ...
-
-    def has_labels(self) -> Any:
-        """False only if it is known that no example has anything to teach."""
+    The objective at new weights is known only after steps 1 and 2 have run there, so an iteration
+    begins and ends inside step 3. The first iteration makes no move, and thus starts with step 1.
+    """
+    state, request = step_3_move(stepper, source, progress)
+    evaluation, messages = steps_1_and_2_update_beliefs(source, request, progress)
+    progress = progress._replace(search=state)
+    return step_3_accept_or_reject(stepper, progress, request, evaluation, messages)
 
 
-def program2(ask: Callable, stepper: Stepper, source: Source, progress: Progress) -> Progress:
-    """One turn of paper A's Program 2. It begins with step 3, which needs the last turn's b − d."""
-    # Step 3: optax moves w against the gradient.
-    search, request = ask(stepper, source, progress)
-    # Steps 1 and 2: at that w, sweep the clamped problems for d, and the free ones for b.
-    evaluation, messages = source.evaluate(request, progress.messages, progress.step + 1)
-    # The default guard keeps the move only if it lowered the objective.
-    return _tell(stepper, progress._replace(search=search), request, evaluation, messages)
+def steps_1_and_2_update_beliefs(
+    source: Source, request: Request, progress: Progress
+) -> tuple[Evaluation, KeptMessages]:
+    """At the requested weights, pass messages for the clamped beliefs d and the free beliefs b.
+
+    The two steps are one call because neither needs the other's result, so one sweep can serve
+    both problems. Returns the objective with its gradient from b − d, and the new messages.
+    """
+    return source.evaluate(request, progress.messages, progress.step + 1)
 
 
-def _ask(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, Request]:
-    """Offer the optimizer the last step's objective, with the evaluation's own gradient."""
-
-    def evaluate(params: Any) -> Evaluation:
-        with jax.disable_jit(False):
-            request = Request(params, stepper.guard.temperature, None, progress.search.statistics)
-            return source.evaluate(request, progress.messages, progress.step)[0]
-
-    @jax.custom_jvp
-    def objective(params: Any) -> Array:
-        return evaluate(params).value
-
-    @objective.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-        value, gradient, *_ = evaluate(primals[0])
-        return value, dot(gradient, tangents[0])
-
-    return stepper.ask(progress.search, objective)
+def step_3_move_weights(
+    stepper: Stepper, source: Source, progress: Progress
+) -> tuple[StepperState, Request]:
+    """Have the optimizer move the weights against the last gradient, and request an evaluation."""
+    return stepper.ask(progress.search, _data_term(stepper, source, progress))
 
 
 @jax.jit
-def _tell(
-    stepper: Stepper, progress: Progress, request: Request, evaluation: Evaluation, messages: Kept
+def step_3_accept_or_reject(
+    stepper: Stepper,
+    progress: Progress,
+    request: Request,
+    evaluation: Evaluation,
+    messages: KeptMessages,
 ) -> Progress:
-    is_last = progress.step + 1 >= progress.last_step
-    search, value, verdict = stepper.tell(progress.search, request, evaluation, is_last)
-    if stepper.guard.may_reject:
-        messages = select(verdict.is_accepted, messages, progress.messages)
+    """Keep the moved weights and their messages, if the step rule accepts their evaluation.
+
+    The rule of the default L-BFGS accepts a move only if it lowered the objective, and otherwise
+    has the next iteration try a shorter one. The other rules accept any finite objective.
+    """
+    is_last_step = progress.step + 1 >= progress.last_step
+    state, value, decision = stepper.tell(progress.search, request, evaluation, is_last_step)
+    if stepper.rule.may_reject:
+        messages = select(decision.is_accepted, messages, progress.messages)
     return progress._replace(
-        search=search,
+        search=state,
         messages=messages,
-        step=progress.step + verdict.has_value.astype(jnp.int32),
-        value=jnp.where(verdict.has_value, value, progress.value),
-        is_finished=verdict.is_finished,
-        status=verdict.status,
+        step=progress.step + decision.has_value.astype(jnp.int32),
+        value=jnp.where(decision.has_value, value, progress.value),
+        is_finished=decision.is_finished,
+        status=decision.status,
     )
 
 
-def _is_unfinished(progress: Progress, goal: Any) -> Array:
+def _data_term(stepper: Stepper, source: Source, progress: Progress) -> ValueFunction:
+    """The objective without the regulariser, for optimizers that call it, such as line searches.
+
+    It uses the last step's examples and messages. An evaluation already holds its gradient, so a
+    custom derivative hands that to JAX, which could not trace through a source on the host.
+    """
+
+    def evaluate(params: optax.Params) -> Evaluation:
+        with jax.disable_jit(False):  # compiled, even inside a line search that runs in Python
+            request = Request(
+                params, stepper.rule.temperature, effort=None, statistics=progress.search.statistics
+            )
+            return source.evaluate(request, progress.messages, progress.step)[0]
+
+    @jax.custom_jvp
+    def data_term(params: optax.Params) -> Array:
+        return evaluate(params).value
+
+    @data_term.defjvp
+    def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        evaluation = evaluate(primals[0])
+        return evaluation.value, dot(evaluation.gradient, tangents[0])
+
+    return data_term
+
+
+def _is_unfinished(progress: Progress, goal: Array | int) -> Array:
     return ~progress.is_finished & (progress.step < goal)
 
 
@@ -121,51 +150,66 @@ def _is_unfinished(progress: Progress, goal: Any) -> Array:
 def run(
     stepper: Stepper, source: Source, progress: Progress, goal: Array, capacity: int
 ) -> tuple[Progress, Array]:
-    """Go on until step `goal` has its value. Returns the new values, at most `capacity`."""
+    """Iterate in one compiled loop, until step `goal` has its value or the run has finished.
 
-    def turn(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        new = program2(_ask, stepper, source, carry[0])
-        return new, carry[1].at[carry[0].step - progress.step].set(new.value)
+    Returns the new progress, and an array of length `capacity` that starts with the objective at
+    each new step.
+    """
+
+    def iterate(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        old, values = carry
+        new = program2(step_3_move_weights, stepper, source, old)
+        # If this iteration did not end a step, the next one overwrites the same entry.
+        return new, values.at[old.step - progress.step].set(new.value)
 
     start = progress, jnp.zeros(capacity, float)
-    return lax.while_loop(lambda carry: _is_unfinished(carry[0], goal), turn, start)
+    return lax.while_loop(lambda carry: _is_unfinished(carry[0], goal), iterate, start)
 
 
-# The quicker compiler can halve the speed of networks, which is what other optimizers train.
-_run_default = quick_jit("capacity", runs_long=True)(run)
-_ask_alone = jax.jit(lambda stepper, search: stepper.ask(search, None))
+# `quick_jit` compiles sooner, but can halve the speed of a neural network. Networks are usually
+# trained by other optimizers, so only the default L-BFGS uses it.
+_run_lbfgs = quick_jit("capacity", runs_long=True)(run)
+_compiled_ask = jax.jit(lambda stepper, state: stepper.ask(state, None))
 
 
-def _ask_compiled(stepper: Stepper, source: Source, progress: Progress) -> tuple[Search, Request]:
-    return _ask_alone(stepper, progress.search)
+def _move_without_objective(
+    stepper: Stepper, source: Source, progress: Progress
+) -> tuple[StepperState, Request]:
+    """`step_3_move_weights`, compiled alone, for an optimizer that never calls the objective."""
+    return _compiled_ask(stepper, progress.search)
 
 
-def _calls_objective(stepper: Stepper, search: Search) -> bool:
+def _calls_objective(stepper: Stepper, state: StepperState) -> bool:
+    """Whether the optimizer evaluates the objective itself, found by tracing it with a dummy."""
     calls = []
 
-    def objective(params: Any) -> Array:
+    def dummy(params: optax.Params) -> Array:
         calls.append(params)
         return jnp.zeros((), float)
 
-    jax.eval_shape(lambda search: stepper.propose(search, objective), search)
+    jax.eval_shape(lambda state: stepper.propose(state, dummy), state)
     return bool(calls)
 
 
-def stretches(stepper: Stepper, source: Source, start: Progress, capacity: int) -> Callable:
-    """`run` as a function of progress and goal, even if the host must fetch or sum the data.
+def make_advance(stepper: Stepper, source: Source, start: Progress, capacity: int) -> Callable:
+    """A function of `(progress, goal)` that returns what `run` does, for any source of examples.
 
-    The host then takes one step a call, and runs a line search's own loop in Python.
+    If the host must fetch the data or sum it over processes, the loop cannot be compiled. The
+    function then takes a single step, whatever the goal.
     """
     if source.is_traceable:
-        compiled = _run_default if stepper.optimizer is LBFGS else run
+        compiled = _run_lbfgs if stepper.optimizer is LBFGS else run
         return lambda progress, goal: compiled(stepper, source, progress, goal, capacity)
-    ask = jax.disable_jit()(_ask) if _calls_objective(stepper, start.search) else _ask_compiled
+    move_weights: MoveWeights = _move_without_objective
+    if _calls_objective(stepper, start.search):
+        # The optimizer's own loop must run in Python, so that each of its calls can fetch data.
+        move_weights = jax.disable_jit()(step_3_move_weights)
 
     def one_step(progress: Progress, _: Array) -> tuple[Progress, list[Array]]:
         goal = int(progress.step) + 1
         try:
             while _is_unfinished(progress, goal):
-                progress = program2(ask, stepper, source, progress)
+                progress = program2(move_weights, stepper, source, progress)
         except DataEnded:
             return progress._replace(is_finished=full((), True, bool)), []
         return progress, [progress.value]

@@ -1,9 +1,15 @@
-"""Losses for one example, to differentiate in anyone's training loop."""
+"""Losses for one example, to differentiate in anyone's training loop.
 
-from typing import Any
+The default loss compares two inference problems on the example's graph: the *free problem* ranges
+over all labellings, and the *clamped problem* over those that agree with the labels.
+
+`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
+enforce them.
+"""
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from latentsp.algorithms.settings import check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
@@ -13,18 +19,17 @@ from latentsp.core.compiling import quick_jit
 from latentsp.core.meshes import in_any_mesh
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
-from latentsp.core.status import poison, report
+from latentsp.core.status import nan_on_bad_input, report
 from latentsp.graphs.graph import Graph
-from latentsp.learning.criteria import Criterion, Example, Marginal, Term, check_program
-from latentsp.learning.task_loss import TaskLossArgument
+from latentsp.learning.criteria.base import Criterion, Example, ExampleLoss, Labels, MessagePair
+from latentsp.learning.criteria.marginal import TRUNCATED, Marginal
+from latentsp.learning.criteria.program1 import check_program
+from latentsp.learning.criteria.task_loss import TaskLossArgument
 from latentsp.model.counting import CountingArgument
-from latentsp.model.evidence import as_mask, check_evidence
+from latentsp.model.evidence import as_mask, check_evidence, is_plain
 from latentsp.model.messages import Messages, check_messages
 from latentsp.model.potentials import Potentials, check_potentials, dtype_of, raise_on_bad_scores
-from latentsp.model.shares import Shares
 from latentsp.queries.dispatch import nan_unless_converged
-
-TRUNCATED = Solver(unroll=10)
 
 
 @pytree
@@ -32,9 +37,9 @@ class LossInfo:
     """The second result of `loss_with_messages`.
 
     Attributes:
-        messages: opaque; pass them back on the next visit to this example.
+        messages: opaque; pass them back in the next call for this example.
         status: a `Status` value.
-        is_exact: whether both problems were solved exactly, and not by passing messages.
+        is_exact: whether inference with and without the labels was exact, not message passing.
 
     >>> import latentsp as lsp
     >>> _, info = lsp.loss_with_messages(lsp.chain(3, 2), {}, [0, -1, 1])
@@ -53,32 +58,33 @@ class LossInfo:
 def loss(
     graph: Graph,
     potentials: Potentials,
-    labels: Any,
+    labels: Labels,
     *,
-    temperature: Any = 1.0,
+    temperature: ArrayLike = 1.0,
     counting: CountingArgument = None,
     task_loss: TaskLossArgument = None,
     solver: Solver | None = None,
     clamped_counting: CountingArgument = None,
     clamped_loss: TaskLossArgument = None,
-    hidden_temperature: Any = None,
+    hidden_temperature: ArrayLike | None = None,
 ) -> Array:
     """One example's loss, to differentiate: by default the negative log-likelihood of its labels.
 
-    In general it is the example's term of Program 1, the free problem less the clamped one:
-    A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ), where A is `infer`'s `log_partition`.
+    In general it is the example's term of Program 1 of Schwing et al. (2012), the free problem less
+    the clamped one: A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ). A is `infer`'s
+    `log_partition`, for the potentials θ, the temperature ε and the counting numbers c.
 
     Args:
         graph, potentials, temperature, counting: as for `infer`.
         solver: when to stop passing messages; the loss is then whatever those sweeps give. By
             default they must converge within the sweeps of `Solver()`.
-        labels: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, or
-            `Shares`.
+        labels: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, `Shares`, or
+            a `Likelihood`.
         task_loss: ℓ. None; "hamming", 1 for each variable in a state that its label rules out;
             a (K, K) matrix of costs, indexed by label and then state; or a function from the
             labels to potentials.
-        clamped_counting: ĉ, by default `counting`.
-        clamped_loss: ℓᶜ, in the same forms as `task_loss`.
+        clamped_counting: ĉ, the clamped problem's counting numbers; by default `counting`.
+        clamped_loss: ℓᶜ, a loss added to the clamped problem, in the same forms as `task_loss`.
         hidden_temperature: a temperature, no lower than `temperature`, for the variables with no
             label. With `temperature=0`, a value of 1 gives the marginal structured SVM.
 
@@ -98,7 +104,10 @@ def loss(
     options = clamped_counting, clamped_loss, hidden_temperature
     chosen = DEFAULT_SOLVER if solver is None else solver
     criterion = check_program(graph, temperature, counting, task_loss, chosen, *options)
-    value, _, status = _checked(graph, potentials, labels, criterion, None, "loss")
+    value, _, status = _example_loss(
+        graph, potentials, labels, criterion, messages=None, where="loss"
+    )
+    # A caller who gives a solver accepts its result, converged or not.
     must_converge = solver is None and not (criterion.free.is_exact and criterion.clamped.is_exact)
     return nan_unless_converged(status, value) if must_converge else value
 
@@ -107,20 +116,20 @@ def loss(
 def loss_with_messages(
     graph: Graph,
     potentials: Potentials,
-    labels: Any,
+    labels: Labels,
     messages: tuple[Messages, Messages] | None = None,
     *,
-    temperature: Any = 1.0,
+    temperature: ArrayLike = 1.0,
     counting: CountingArgument = None,
     task_loss: TaskLossArgument = None,
     solver: Solver = DEFAULT_SOLVER,
     clamped_counting: CountingArgument = None,
     clamped_loss: TaskLossArgument = None,
-    hidden_temperature: Any = None,
+    hidden_temperature: ArrayLike | None = None,
 ) -> tuple[Array, LossInfo]:
     """`loss`, starting from the messages of an earlier call. Use it with `has_aux=True`.
 
-    With a few sweeps for each call, this blends inference into your own training loop.
+    With a few sweeps for each call, the messages converge while your training loop runs.
 
     Args:
         graph, potentials, labels, temperature, counting, task_loss, clamped_counting,
@@ -144,7 +153,7 @@ def loss_with_messages(
     """
     options = clamped_counting, clamped_loss, hidden_temperature
     criterion = check_program(graph, temperature, counting, task_loss, solver, *options)
-    result = _checked(graph, potentials, labels, criterion, messages, "loss_with_messages")
+    result = _example_loss(graph, potentials, labels, criterion, messages, "loss_with_messages")
     is_exact = criterion.free.is_exact and criterion.clamped.is_exact and hidden_temperature is None
     return result.value, LossInfo(result.messages, result.status, np.bool_(is_exact))
 
@@ -153,9 +162,9 @@ def loss_with_messages(
 def marginal_loss(
     graph: Graph,
     potentials: Potentials,
-    labels: Any,
+    labels: Labels,
     *,
-    temperature: Any = 1.0,
+    temperature: ArrayLike = 1.0,
     counting: CountingArgument = None,
     solver: Solver = TRUNCATED,
 ) -> Array:
@@ -165,7 +174,8 @@ def marginal_loss(
 
     Args:
         graph, potentials, temperature, counting: as for `infer`.
-        labels: (N,) states with -1 for unknown, or an (N, K) mask, whose states' beliefs add.
+        labels: (N,) states with -1 for unknown; an (N, K) mask, whose states' beliefs add; or a
+            `Likelihood`, which weights them.
         solver: by default 10 unrolled sweeps. Predict with the same one.
 
     Returns:
@@ -180,17 +190,20 @@ def marginal_loss(
     1.3863
     """
     criterion = Marginal(check_settings(graph, temperature, counting, solver))
-    return _checked(graph, potentials, labels, criterion, None, "marginal_loss").value
+    return _example_loss(
+        graph, potentials, labels, criterion, messages=None, where="marginal_loss"
+    ).value
 
 
-def _checked(
+def _example_loss(
     graph: Graph,
     potentials: Potentials,
-    labels: Any,
+    labels: Labels,
     criterion: Criterion,
-    messages: Any,
+    messages: MessagePair | None,
     where: str,
-) -> Term:
+) -> ExampleLoss:
+    """Check the arguments, evaluate the criterion, and report its status under the name `where`."""
     if labels is None:
         raise ValueError(f"{where} needs labels; use -1 for each unknown one")
     potentials = check_potentials(graph, potentials)
@@ -199,12 +212,12 @@ def _checked(
         raise TypeError("messages must come from an earlier call of loss_with_messages")
     if is_concrete(graph, potentials):
         raise_on_bad_scores(graph, potentials)
-    # A warm start and a cold one share a program, and so do the two forms of concrete labels.
-    cold = criterion.cold_messages(graph, labels, False, dtype_of(potentials))
-    free, clamped = (check_messages(graph, half) for half in messages or cold)
+    # Zeros in place of missing messages let a cold start share a warm start's compiled program.
+    zeros = criterion.initial_messages(graph, labels, False, dtype_of(potentials))
+    free, clamped = (check_messages(graph, half) for half in messages or zeros)
     extras = criterion.extra_potentials(graph.shapes, labels)
-    if is_concrete(graph, labels) and not isinstance(labels, Shares):
-        labels = as_mask(labels, graph.max_states)
+    if is_concrete(graph, labels) and is_plain(labels):
+        labels = as_mask(labels, graph.max_states)  # so that states and masks share a program too
     example = Example(graph, potentials, labels, extras, (free, clamped))
     result = _term(criterion.without_extras(), example)
     report(result.status, where)
@@ -212,6 +225,7 @@ def _checked(
 
 
 @quick_jit()
-def _term(criterion: Criterion, example: Example) -> Term:
+def _term(criterion: Criterion, example: Example) -> ExampleLoss:
+    """The compiled part. Bad input that was traced could not raise, so it makes the loss NaN."""
     result = criterion.term(example)
-    return result._replace(value=poison(result.status, result.value))
+    return result._replace(value=nan_on_bad_input(result.status, result.value))

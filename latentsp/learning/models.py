@@ -1,4 +1,4 @@
-"""Ready-made pieces for common models."""
+"""A linear model, and helpers for models that give each label several hidden states."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,31 +9,34 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from latentsp.core.axes import HostOrDevice
 from latentsp.data.sparse import SparseRows
 from latentsp.graphs.builders import check_count
+from latentsp.learning.evaluation.examples import Params
 from latentsp.model.evidence import as_mask
 
 
-def product(features: Any, weights: Any) -> Array:
+def product(features: ArrayLike | SparseRows, weights: HostOrDevice) -> Array:
     """Contract the features' last axis with the weights' first.
 
-    By default GPUs and TPUs would round the factors to three digits or fewer, which is too few for
-    a line search.
+    It asks for the highest precision. By default GPUs and TPUs would round the operands to three
+    digits or fewer, which is too few for a line search.
     """
     if isinstance(features, SparseRows):
         return features @ weights
     return jnp.tensordot(jnp.asarray(features), jnp.asarray(weights), 1, precision="highest")
 
 
-def linear(weights: Any, features: Mapping[str, Any] | None) -> dict[str, Array]:
+def linear(weights: Params, features: Mapping[str, Any] | None) -> dict[str, Array]:
     """A model that is linear in its weights, to pass to `train` and `predict`.
 
     Args:
-        weights: a dict of (D, K1, ...) arrays by key. One without features is used as it is, such
-            as a shared table. Or one (D,) vector for all keys, as in the paper's θ = w · φ.
-        features: one example's, by key. With a dict of weights they are (rows, D), and `dataset`
-            takes sparse ones too. With a vector they have their potentials' shape, and then D.
-            With None, a dict of weights is the potentials.
+        weights: a dict of (D, K1, ...) arrays, with the potentials' keys. An array whose key has no
+            features is used as it is, such as a shared table. Or one (D,) vector w for all keys,
+            which gives the scores θ = w · φ for features φ.
+        features: one example's features, by key. With a dict of weights each is (rows, D), and
+            `dataset` takes sparse ones too. With a vector, each has its potentials' shape and then
+            an axis of D. With None, a dict of weights is itself the potentials.
 
     Returns:
         The potentials.
@@ -78,7 +81,7 @@ def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> n
     >>> lsp.split_labels([1, -1], 2, 2).astype(int).tolist()
     [[0, 0, 1, 1], [1, 1, 1, 1]]
     """
-    given = np.asarray(np.ma.filled(labels, -1))
+    given = np.asarray(np.ma.filled(labels, -1))  # what a masked array hides is unknown
     check_count("states_per_label", states_per_label, 1)
     if given.dtype == bool and given.shape[-1:] != (num_labels,):
         raise ValueError(f"a mask needs a last axis of {num_labels} labels; got {given.shape}")
@@ -87,7 +90,7 @@ def split_labels(labels: ArrayLike, num_labels: int, states_per_label: int) -> n
     return np.repeat(as_mask(given, num_labels), states_per_label, axis=-1)
 
 
-def perturb(key: Array, params: Any, *, scale: float = 0.1) -> Any:
+def perturb(key: Array, params: Params, *, scale: float = 0.1) -> Params:
     """Add Gaussian noise to every parameter, which breaks the symmetry between hidden states.
 
     Args:
@@ -108,7 +111,7 @@ def perturb(key: Array, params: Any, *, scale: float = 0.1) -> Any:
     leaves, structure = jax.tree.flatten(params)
     keys = jax.random.split(key, len(leaves))
 
-    def noisy(x: Any, key: Array) -> Array:
+    def noisy(x: HostOrDevice, key: Array) -> Array:
         return x + scale * jax.random.normal(key, jnp.shape(x), jnp.result_type(x, 0.0))
 
     return jax.tree.unflatten(structure, map(noisy, leaves, keys))

@@ -1,7 +1,10 @@
-"""The status of a run whose optimizer has no test of convergence of its own."""
+"""The final status of a run under any optimizer but the default L-BFGS, which tests itself.
+
+A run is *noisy* if its objective differs from step to step, as with minibatches or dropout. It is
+then assessed by its means over windows of whole epochs.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,58 +13,82 @@ from jax import Array
 
 from latentsp.core.arrays import is_concrete, namespace, to_host
 from latentsp.core.status import Status
+from latentsp.learning.evaluation.sources import Source
 from latentsp.learning.fit import Fit
-from latentsp.learning.loop import Source
-from latentsp.learning.metric import Metric
-from latentsp.learning.penalty import Slopes
-from latentsp.learning.starting import surveyed
-from latentsp.learning.stepper import Search, Stepper
-from latentsp.learning.stopping import LEAST_TOLERANCE, WINDOW, is_stationary
-from latentsp.learning.trend import ByWindows, Trend
+from latentsp.learning.optimizers.preconditioner import Preconditioner
+from latentsp.learning.optimizers.regulariser import Subgradient
+from latentsp.learning.optimizers.stepper import Stepper, StepperState
+from latentsp.learning.optimizers.stopping import LEAST_TOLERANCE, WINDOW, is_stationary
+from latentsp.learning.optimizers.trend import ByWindows, Trend
+from latentsp.learning.starting import preconditioner_for
 
-GROWTH = 10  # of the objective over the whole run, that counts as divergence
-# As shares of a noisy objective: the most that its mean gradient may promise, and the most that the
-# jitter of the weights may add to it.
-NOISY_GAIN, NOISY_EXCESS = 0.01, 0.02
+DIVERGED_GROWTH = 10  # a run has diverged if it ends at this many times its first objective
+# A noisy run cannot meet a tight tolerance, so it has these, as fractions of its objective.
+NOISY_GAIN = 0.01  # the most that a step down its mean gradient may promise
+NOISY_EXCESS = 0.02  # the most that the jitter of its weights may add
 
 
 def _has_diverged(values: Array, steps: Array, is_noisy: bool) -> Array:
-    """One step proves nothing. Nor does one minibatch, so the last few must all be high."""
-    xp, ages = namespace(values, steps), steps - np.arange(len(values), dtype=np.int32)
-    is_recent = (ages >= 0) & (ages < (xp.minimum(WINDOW, steps // 2 + 1) if is_noisy else 1))
+    """Whether the objective ended far above its start. `values[k]` is its value after k steps.
+
+    A single step proves nothing. Nor does one minibatch, so in a noisy run the last few values must
+    all be high.
+    """
+    xp = namespace(values, steps)
+    ages = steps - np.arange(len(values), dtype=np.int32)  # negative after the last step
+    num_recent = xp.minimum(WINDOW, steps // 2 + 1) if is_noisy else 1
+    is_recent = (ages >= 0) & (ages < num_recent)
     rise = xp.where(is_recent, values, np.inf).min() - values[0]
-    return (steps > 1) & (values[0] != 0) & (rise > (GROWTH - 1) * abs(values[0]))
+    return (steps > 1) & (values[0] != 0) & (rise > (DIVERGED_GROWTH - 1) * abs(values[0]))
 
 
 @jax.jit
-def _is_stationary(stepper: Stepper, search: Search, units: Metric, tolerance: Array) -> Array:
-    slopes = stepper.penalty.slopes(search.params, search.gradient)
-    if not isinstance(stepper.guard, ByWindows):
-        return is_stationary(search.value, slopes, units, tolerance)
-    means, tolerance = search.watch.record.last, jnp.maximum(tolerance, NOISY_GAIN)
-    return is_stationary(means.value, Slopes(means.gradient, slopes.is_pinned), units, tolerance)
+def _has_small_gradient(
+    stepper: Stepper, state: StepperState, preconditioner: Preconditioner, tolerance: Array
+) -> Array:
+    """Test the last gradient, or in a noisy run the mean gradient of the last whole window."""
+    subgradient = stepper.regulariser.subgradient(state.params, state.gradient)
+    if not isinstance(stepper.rule, ByWindows):
+        return is_stationary(state.value, subgradient, preconditioner, tolerance)
+    means, tolerance = state.rule_state.record.last, jnp.maximum(tolerance, NOISY_GAIN)
+    mean_subgradient = Subgradient(means.gradient, subgradient.is_pinned)
+    return is_stationary(means.value, mean_subgradient, preconditioner, tolerance)
 
 
 def _has_levelled(trend: Trend, steps: Array, tolerance: Array) -> Array:
-    """Only a window that ended in this call counts, since the data may have changed."""
-    excess = namespace(trend, tolerance).maximum(tolerance, NOISY_EXCESS) * abs(trend.last.value)
-    return (trend.steps < steps) & (trend.idle_windows > 0) & (trend.last.regret / 2 <= excess)
+    """Whether a noisy run's last window made no progress, and its weights jittered little."""
+    # Only a window that ended within this call's `steps` counts, since the data may have changed.
+    ended_in_this_call = trend.steps < steps
+    jitter = trend.last.regret / 2  # about what the weights' jitter adds to the objective
+    allowed = namespace(trend, tolerance).maximum(tolerance, NOISY_EXCESS) * abs(trend.last.value)
+    return ended_in_this_call & (trend.idle_windows > 0) & (jitter <= allowed)
 
 
-def judged(fit: Fit, stepper: Stepper, source: Source, search: Search, tolerance: Any) -> Fit:
-    """The fit, as OK if it has converged, and as DIVERGED if it has."""
+def with_final_status(
+    fit: Fit, stepper: Stepper, source: Source, state: StepperState, tolerance: Array
+) -> Fit:
+    """The fit, with the status OK if it has converged, or DIVERGED if it has diverged.
+
+    A run has converged if its objective is flat, its messages have converged, and its gradient is
+    small.
+    """
     values, steps, status = to_host((fit.objective, fit.steps, fit.status))
-    xp, is_noisy = namespace(values, tolerance), isinstance(stepper.guard, ByWindows)
+    xp, is_noisy = namespace(values, tolerance), isinstance(stepper.rule, ByWindows)
     tolerance = xp.maximum(tolerance, LEAST_TOLERANCE)
     if is_noisy:
-        is_flat = _has_levelled(to_host(search.watch.record), steps, tolerance)
+        is_flat = _has_levelled(to_host(state.rule_state.record), steps, tolerance)
     else:
-        is_flat = abs(values[xp.maximum(steps - 1, 0)] - values[-1]) <= tolerance * abs(values[-1])
-    may_be_done = (status == Status.NOT_CONVERGED.value) & is_flat & to_host(search.is_settled)
+        last_change = abs(values[xp.maximum(steps - 1, 0)] - values[-1])
+        is_flat = last_change <= tolerance * abs(values[-1])
+    may_be_done = (status == Status.NOT_CONVERGED.value) & is_flat & to_host(state.is_settled)
+    # Testing the gradient needs a costly preconditioner, so it is skipped where possible.
     if not is_concrete(may_be_done) or may_be_done:
-        units = surveyed(source, stepper.penalty, search.params, stepper.guard.temperature, False)
-        is_done = may_be_done & to_host(_is_stationary(stepper, search, units, tolerance))
-        status = xp.where(is_done, np.int32(Status.OK), status)
-    has_diverged = (status <= Status.NOT_CONVERGED.value) & _has_diverged(values, steps, is_noisy)
+        preconditioner = preconditioner_for(
+            source, stepper.regulariser, state.params, stepper.rule.temperature, may_cool=False
+        )
+        is_small = to_host(_has_small_gradient(stepper, state, preconditioner, tolerance))
+        status = xp.where(may_be_done & is_small, np.int32(Status.OK), status)
+    has_no_error = status <= Status.NOT_CONVERGED.value
+    has_diverged = has_no_error & _has_diverged(values, steps, is_noisy)
     status = xp.where(has_diverged, np.int32(Status.DIVERGED), status)
     return replace(fit, status=jax.device_put(status))

@@ -1,4 +1,8 @@
-"""Choose the optimizer and its guard, and start them afresh or from a saved state."""
+"""Choose the optimizer and its step rule, and start them afresh or from a saved state.
+
+The optimizer proposes updates of the weights. The step rule accepts or rejects them, and ends the
+run. A run is *noisy* if its objective differs from step to step, as with minibatches or dropout.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -10,114 +14,155 @@ import optax
 from jax import Array
 
 from latentsp.core.arrays import full, resize, to_host
-from latentsp.learning import adam, lbfgs, metric, optimizers
-from latentsp.learning.descent import Descent, Record
-from latentsp.learning.guards import EveryStep
-from latentsp.learning.loop import Source
-from latentsp.learning.penalty import Penalty
+from latentsp.core.axes import HostOrDevice
+from latentsp.learning.evaluation.sources import Source
+from latentsp.learning.optimizers import adam, lbfgs, optax_states
+from latentsp.learning.optimizers.descent import Descent, DescentHistory
+from latentsp.learning.optimizers.preconditioner import (
+    Preconditioner,
+    estimate_preconditioner,
+    first_temperature,
+    num_probes,
+)
+from latentsp.learning.optimizers.regulariser import Regulariser
+from latentsp.learning.optimizers.step_rules import EveryStep, RuleHistory
+from latentsp.learning.optimizers.stepper import Stepper
+from latentsp.learning.optimizers.stopping import WINDOW
+from latentsp.learning.optimizers.trend import ByWindows, Trend
 from latentsp.learning.state import (
     Arrays,
     TrainState,
     check_kind,
     migration,
     named,
-    rebuilt,
-    refilled,
+    tree_from_arrays,
+    tree_from_same_shapes,
 )
-from latentsp.learning.stepper import Stepper
-from latentsp.learning.stopping import WINDOW
-from latentsp.learning.trend import ByWindows, Trend
 
-Begun = tuple[Stepper, Any, Any]  # with its optimizer's state and its guard's record
+DefaultState = Any  # an `LbfgsState` or an `AdamState`, whose field `metric` is a `Preconditioner`
+StepperAndStates = tuple[Stepper, optax.OptState, RuleHistory]
 
 
-def surveyed(
-    source: Source, penalty: Penalty, params: Any, temperature: Array, may_cool: Any
-) -> metric.Metric:
-    """The metric at the temperature where training starts."""
-    found = source.survey(params, metric.plan(params)[0])
-    first = metric.first_temperature(found, temperature, may_cool)
-    return metric.measure(found, to_host(penalty).curvatures(params), params, first)
+def preconditioner_for(
+    source: Source,
+    regulariser: Regulariser,
+    params: optax.Params,
+    temperature: Array,
+    may_cool: HostOrDevice,
+) -> Preconditioner:
+    """Probe how the weights move the scores, and precondition for the starting temperature."""
+    survey = source.survey(params, num_probes(params))
+    first = first_temperature(survey, temperature, may_cool)
+    return estimate_preconditioner(survey, to_host(regulariser).curvatures(params), params, first)
 
 
-def stored(optimizer: optax.GradientTransformation, memory: Any) -> tuple[str, Arrays]:
-    """An optimizer's kind and state, as a `TrainState` holds them."""
-    if optimizer is lbfgs.LBFGS or optimizer is adam.ADAM:
-        return lbfgs.KIND if optimizer is lbfgs.LBFGS else adam.KIND, named(memory)
-    return optimizers.kind_of(memory), named(optimizers.links(memory)[0])
+def stored(
+    optimizer: optax.GradientTransformation, optimizer_state: optax.OptState
+) -> tuple[str, Arrays]:
+    """An optimizer's name, and its state's arrays by their paths, as a `TrainState` holds them."""
+    if optimizer is lbfgs.LBFGS:
+        return lbfgs.KIND, named(optimizer_state)
+    if optimizer is adam.ADAM:
+        return adam.KIND, named(optimizer_state)
+    links, _ = optax_states.flatten_chain(optimizer_state)
+    return optax_states.kind_of(optimizer_state), named(links)
 
 
 @dataclass(frozen=True)
 class Start:
-    """What the optimizers and guards are made from."""
+    """What an optimizer and its step rule are made from. `begin` makes them."""
 
-    params: Any
-    source: Source
-    penalty: Penalty
+    params: optax.Params
+    source: Source  # of the examples
+    regulariser: Regulariser
     temperature: Array
     tolerance: Array
-    may_cool: Any
+    may_cool: HostOrDevice  # the run may start above `temperature`, and lower it in stages
     is_noisy: bool  # the objective differs from step to step
-    window: int  # of a noisy run, in steps
-    least_steps: int  # that a noisy run takes
+    window: int  # the steps over which a noisy run's objective is averaged
+    least_steps: int  # a noisy run takes so many steps even if its objective has stopped falling
 
     def begin(
         self, optimizer: optax.GradientTransformation | None, state: TrainState | None
-    ) -> Begun:
+    ) -> StepperAndStates:
+        """Use the user's optimizer if there is one, and otherwise the default Adam or L-BFGS."""
         if optimizer is not None:
-            return self._given(optimizer, state)
-        if state is not None:
-            state = migration(state).for_default(state, self.params, self._metric, self.temperature)
+            return self._users_optimizer(optimizer, state)
+        if state is not None:  # an earlier release may have saved it in another layout
+            state = migration(state).for_default(
+                state, self.params, self._preconditioner, self.temperature
+            )
         if self.is_noisy or (state is not None and state.kind == adam.KIND):
             return self._adam(state)
         return self._lbfgs(state)
 
-    def _metric(self) -> metric.Metric:
-        return surveyed(self.source, self.penalty, self.params, self.temperature, self.may_cool)
-
-    def _restored(self, state: TrainState, kind: str, optimizer: Any) -> Any:
-        """The arrays keep the sizes that they were saved with, such as the history's length."""
-        check_kind(state, kind)
-        memory = rebuilt(
-            jax.eval_shape(functools.partial(optimizer.init, self.params)), state.optimizer
+    def _preconditioner(self) -> Preconditioner:
+        return preconditioner_for(
+            self.source, self.regulariser, self.params, self.temperature, self.may_cool
         )
-        if memory is None or memory.metric.scales.shape != (optax.tree.size(self.params),):
+
+    def _restored(
+        self, state: TrainState, kind: str, optimizer: optax.GradientTransformation
+    ) -> DefaultState:
+        """The saved state of a default optimizer.
+
+        Its arrays keep their saved shapes, so a run resumes even after a release has changed a
+        constant such as the length of L-BFGS's history.
+        """
+        check_kind(state, kind)
+        template = jax.eval_shape(functools.partial(optimizer.init, self.params))
+        restored = tree_from_arrays(template, state.optimizer)
+        if restored is None or restored.metric.scales.shape != (optax.tree.size(self.params),):
             raise ValueError("the state comes from parameters of other shapes")
-        return memory
+        return restored
 
-    def _lbfgs(self, state: TrainState | None) -> Begun:
+    def _lbfgs(self, state: TrainState | None) -> StepperAndStates:
         if state is None:
-            memory = lbfgs.init(self.params)._replace(metric=self._metric())
-            record = Record.at(memory.metric.temperature)
+            optimizer_state = lbfgs.init(self.params)._replace(metric=self._preconditioner())
+            history = DescentHistory.fresh(optimizer_state.metric.temperature)
         else:
-            memory = self._restored(state, lbfgs.KIND, lbfgs.LBFGS)
-            record = rebuilt(Record.at(full((), 1)), state.stopping)
-            record = record._replace(recent=resize(record.recent, [WINDOW + 1], np.inf))
-        guard = Descent(self.temperature, self.tolerance, memory.metric.temperature)
-        return Stepper(self.penalty, guard, lbfgs.LBFGS), memory, record
+            optimizer_state = self._restored(state, lbfgs.KIND, lbfgs.LBFGS)
+            history = tree_from_arrays(DescentHistory.fresh(full((), 1)), state.stopping)
+            # The state may have been saved with another number of recent values.
+            history = history._replace(recent=resize(history.recent, [WINDOW + 1], np.inf))
+        rule = Descent(self.temperature, self.tolerance, optimizer_state.metric.temperature)
+        return Stepper(self.regulariser, rule, lbfgs.LBFGS), optimizer_state, history
 
-    def _adam(self, state: TrainState | None) -> Begun:
+    def _adam(self, state: TrainState | None) -> StepperAndStates:
         if state is not None:
-            return self._by_windows(adam.ADAM, self._restored(state, adam.KIND, adam.ADAM), state)
-        units = adam.preconditioner(self.source, self.penalty, self.params, self.temperature)
-        return self._by_windows(adam.ADAM, adam.init(self.params)._replace(metric=units), state)
+            return self._noisy(adam.ADAM, self._restored(state, adam.KIND, adam.ADAM), state)
+        preconditioner = adam.adam_preconditioner(
+            self.source, self.regulariser, self.params, self.temperature
+        )
+        return self._noisy(adam.ADAM, adam.init(self.params)._replace(metric=preconditioner), None)
 
-    def _given(self, optimizer: optax.GradientTransformation, state: TrainState | None) -> Begun:
+    def _users_optimizer(
+        self, optimizer: optax.GradientTransformation, state: TrainState | None
+    ) -> StepperAndStates:
         if state is None:
-            memory = optimizers.init(optimizer, self.params)
+            optimizer_state = optax_states.init(optimizer, self.params)
         else:
-            memory = state.optimizer_state(optimizer, self.params)
+            optimizer_state = state.optimizer_state(optimizer, self.params)
         if self.is_noisy:
-            return self._by_windows(optimizer, memory, state)
-        return Stepper(self.penalty, EveryStep(self.temperature), optimizer), memory, ()
+            return self._noisy(optimizer, optimizer_state, state)
+        stepper = Stepper(self.regulariser, EveryStep(self.temperature), optimizer)
+        return stepper, optimizer_state, ()
 
-    def _by_windows(
-        self, optimizer: optax.GradientTransformation, memory: Any, state: TrainState | None
-    ) -> Begun:
-        steps = (full((), x, np.int32) for x in (self.window, self.least_steps))
-        guard = ByWindows(
-            self.temperature, self.tolerance, next(steps), next(steps), optimizer is adam.ADAM
+    def _noisy(
+        self,
+        optimizer: optax.GradientTransformation,
+        optimizer_state: optax.OptState,
+        state: TrainState | None,
+    ) -> StepperAndStates:
+        """Pair the optimizer with the step rule that follows the objective's means over windows."""
+        rule = ByWindows(
+            self.temperature,
+            self.tolerance,
+            window=full((), self.window, np.int32),
+            least_steps=full((), self.least_steps, np.int32),
+            sets_rate=optimizer is adam.ADAM,
         )
         fresh = Trend.fresh(self.params)
-        trend = refilled(fresh, state.stopping) if state else None
-        return Stepper(self.penalty, guard, optimizer), memory, trend or fresh
+        # A state from a run that was not noisy holds no trend, and gives None here.
+        saved = tree_from_same_shapes(fresh, state.stopping) if state else None
+        return Stepper(self.regulariser, rule, optimizer), optimizer_state, saved or fresh

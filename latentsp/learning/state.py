@@ -1,4 +1,12 @@
-"""What training needs in order to go on, and how it is put back into a run."""
+"""`TrainState`, from which training resumes, and the conversions to and from its stored form.
+
+A `TrainState` holds each tree, such as the optimizer's state, as a flat dict of arrays by their
+paths. A file of it therefore names no class of optax's. To resume, the arrays are put back into a
+*template*: a fresh tree of the wanted structure.
+
+`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
+enforce them.
+"""
 
 import functools
 import os
@@ -13,12 +21,13 @@ from latentsp.core.arrays import as_array
 from latentsp.core.pytree import pytree, static
 from latentsp.data.batches import Dataset
 from latentsp.data.statistics import Statistics
-from latentsp.learning import optimizers
-from latentsp.learning.metric import Metric
-from latentsp.learning.objective import Store
+from latentsp.learning.evaluation.objective import Store
+from latentsp.learning.optimizers import optax_states
+from latentsp.learning.optimizers.preconditioner import Preconditioner
 
 VERSION = 2  # of the layout of a `TrainState`
-Arrays = dict[str, Array]  # a tree's leaves by their paths, so that a file of them needs no classes
+Arrays = dict[str, Array]  # a tree's leaves by their paths, such as ".pairs.moves"
+Tree = Any  # any pytree of arrays
 
 
 @pytree
@@ -28,7 +37,7 @@ class TrainState:
     Only `step` and `optimizer_state` are public.
 
     Attributes:
-        step: how many have been taken, over all the calls that led to this state.
+        step: the number of steps taken, over all the calls that led to this state.
 
     >>> import numpy as np
     >>> import latentsp as lsp
@@ -40,14 +49,18 @@ class TrainState:
     1
     """
 
+    # A field that is added later needs a default, which is what older files and pickles get.
     step: Array
-    key: Array  # raw key data
-    optimizer: Any  # `Arrays`, as are the next; an older layout has its own types
+    key: Array  # the raw data of the random key for minibatches and dropout
+    # `optimizer`, `messages` and `stopping` are `Arrays`. In version 1 the first two are tuples.
+    optimizer: Any  # the optimizer's state
     messages: Any  # each is (examples, factors, positions, states), or the multipliers of `Shares`
-    kind: str = static(default="")  # of the optimizer
-    stopping: Any = None  # `Arrays`: what the stopping rule has seen of the run
+    kind: str = static(default="")  # the optimizer's name, which a resumed run must match
+    stopping: Any = None  # the history from which the step rule decides when to stop
     allows_exact: bool = static(default=False)  # `counting=None` may solve a loopy graph exactly
-    version: int = static(default=1)  # states that were stored without this field have the first
+    version: int = static(default=1)  # a state that was stored without this field has version 1
+    multipliers: Array | None = None  # Lagrange multipliers of the data set's `shares`
+    teacher: Arrays | None = None  # the parameters that gave pseudo-labels to tagged examples
 
     def optimizer_state(self, optimizer: optax.GradientTransformation, params: Any) -> Any:
         """The state of an optax optimizer, in optax's own classes.
@@ -72,31 +85,38 @@ class TrainState:
         >>> state.optimizer_state(adam, params)[0].mu["edges"].shape
         (2, 2)
         """
-        template = jax.eval_shape(
-            functools.partial(optimizers.init, optimizer), Statistics.split(params)[0]
-        )
+        weights, _ = Statistics.split(params)  # a network's running statistics are not optimised
+        template = jax.eval_shape(functools.partial(optax_states.init, optimizer), weights)
         return _optax_state(migration(self).for_optax(self, template), template)
 
 
 class Migration:
-    """Reads a state's layout. This one is today's; `latentsp.io` has one for each older layout."""
+    """Converts a `TrainState` to the current layout.
 
-    def for_optax(self, state: TrainState, template: Any) -> TrainState:
-        """The state in today's layout, for an optax optimizer whose state is like `template`."""
+    This base class is for states that have that layout already. `latentsp.io` adds a subclass to
+    `MIGRATIONS` for each older one.
+    """
+
+    def for_optax(self, state: TrainState, template: optax.OptState) -> TrainState:
+        """Convert the state, for a user's optimizer whose own state is like `template`."""
         return state
 
     def for_default(
-        self, state: TrainState, params: Any, metric: Callable[[], Metric], temperature: Array
+        self,
+        state: TrainState,
+        params: optax.Params,
+        make_preconditioner: Callable[[], Preconditioner],
+        temperature: Array,
     ) -> TrainState:
-        """The state in today's layout, for a default optimizer. `metric` measures the features."""
+        """Convert the state, for the default L-BFGS or Adam. It may lack a preconditioner."""
         return state
 
-    def warm_store(self, state: TrainState, data: Dataset, cold: Store) -> Store | None:
-        """The state's messages in the place of the `cold` ones; None if they do not fit."""
-        return refilled(cold, state.messages)
+    def saved_messages(self, state: TrainState, data: Dataset, template: Store) -> Store | None:
+        """The saved messages, arranged like `template`; None if they do not fit the data."""
+        return tree_from_same_shapes(template, state.messages)
 
 
-MIGRATIONS = {VERSION: Migration()}
+MIGRATIONS = {VERSION: Migration()}  # by the version that each reads
 
 
 def migration(state: TrainState) -> Migration:
@@ -105,12 +125,16 @@ def migration(state: TrainState) -> Migration:
     return MIGRATIONS[state.version]
 
 
-def named(tree: Any) -> Arrays:
+def named(tree: Tree) -> Arrays:
+    """The tree's leaves by their paths. Renaming a field of the tree changes the stored form."""
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def rebuilt(template: Any, arrays: Arrays | None) -> Any:
-    """`template` with these arrays, in its types but their own shapes; None if the names differ."""
+def tree_from_arrays(template: Tree, arrays: Arrays | None) -> Tree:
+    """Put the arrays into a tree like `template`, or return None if the paths differ.
+
+    The arrays are cast to the template's types, but keep their shapes.
+    """
     expected = named(template)
     if arrays is None or expected.keys() != arrays.keys():
         return None
@@ -119,10 +143,12 @@ def rebuilt(template: Any, arrays: Arrays | None) -> Any:
     return jax.tree.unflatten(jax.tree.structure(template), typed)
 
 
-def refilled(template: Any, arrays: Arrays | None) -> Any:
-    """As `rebuilt`, but None if a shape differs too."""
-    shapes = [{name: x.shape for name, x in own.items()} for own in (named(template), arrays or {})]
-    return rebuilt(template, arrays or {}) if shapes[0] == shapes[1] else None
+def tree_from_same_shapes(template: Tree, arrays: Arrays | None) -> Tree:
+    """Put the arrays into a tree like `template`, or return None if paths or shapes differ."""
+    arrays = arrays or {}
+    expected = {name: x.shape for name, x in named(template).items()}
+    given = {name: x.shape for name, x in arrays.items()}
+    return tree_from_arrays(template, arrays) if expected == given else None
 
 
 def check_kind(state: TrainState, kind: str) -> None:
@@ -130,24 +156,32 @@ def check_kind(state: TrainState, kind: str) -> None:
         raise ValueError(f"the state comes from another optimizer: {state.kind}, not {kind}")
 
 
-def _count_beside(name: str, state: TrainState) -> Array:
-    """The updates that a schedule would have counted: under `MultiSteps`, fewer than the steps."""
-    counts = [own for own in state.optimizer if own.endswith((".count", ".gradient_step"))]
-    nearest = max(counts, key=lambda own: len(os.path.commonprefix([own, name])), default=None)
+def _nearest_count(name: str, state: TrainState) -> Array:
+    """A value for the schedule's count at the path `name`, which the saved state lacks.
+
+    It is copied from the saved count with the most similar path. The number of steps is only the
+    fallback, since under `optax.MultiSteps` an optimizer makes fewer updates than there are steps.
+    """
+    paths = [path for path in state.optimizer if path.endswith((".count", ".gradient_step"))]
+    nearest = max(paths, key=lambda path: len(os.path.commonprefix([path, name])), default=None)
     return state.step if nearest is None else state.optimizer[nearest]
 
 
-def _optax_state(state: TrainState, template: Any) -> Any:
-    """A schedule has a count and a constant rate has none, so counts may come and go."""
-    check_kind(state, optimizers.kind_of(template))
-    links, nesting = optimizers.links(template)
+def _optax_state(state: TrainState, template: optax.OptState) -> optax.OptState:
+    """The saved optimizer's arrays, in the classes of `template`.
+
+    A run may resume with a schedule in place of a constant rate, or the reverse. Only a schedule
+    has a step count, so missing counts are filled in, and spare ones are dropped.
+    """
+    check_kind(state, optax_states.kind_of(template))
+    links, nesting = optax_states.flatten_chain(template)
     counts = {
-        name: state.optimizer[name] if name in state.optimizer else _count_beside(name, state)
+        name: state.optimizer[name] if name in state.optimizer else _nearest_count(name, state)
         for name in named(links)
         if name.endswith(".count")
     }
     others = {name: x for name, x in state.optimizer.items() if not name.endswith(".count")}
-    if (filled := refilled(links, others | counts)) is None:
+    if (filled := tree_from_same_shapes(links, others | counts)) is None:
         raise ValueError(
             "the state comes from another optimizer, or from parameters of other shapes"
         )

@@ -1,73 +1,69 @@
-"""Training: Program 2, from start to finish."""
+"""`train`, and what its options mean."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from latentsp.algorithms.solver import Solver
-from latentsp.core.arrays import as_array, is_concrete, to_host
-from latentsp.core.axes import HostOrDevice
-from latentsp.core.meshes import placing_its_arrays
-from latentsp.core.status import Status, flag, report, worst
+from latentsp.core.status import report
 from latentsp.data.batches import Dataset
 from latentsp.data.chunks import Chunked
 from latentsp.data.mapping import ModelFunction
-from latentsp.data.regrouping import by_shared_graph
-from latentsp.learning import loop
-from latentsp.learning.descent import Descent
-from latentsp.learning.fit import Fit, make_fit, with_settings
-from latentsp.learning.loop import Progress, Source
-from latentsp.learning.losses import TRUNCATED
-from latentsp.learning.monitor import supervise
-from latentsp.learning.outcome import judged
-from latentsp.learning.preparation import prepare
+from latentsp.learning.criteria.task_loss import TaskLossArgument
+from latentsp.learning.evaluation.examples import Params
+from latentsp.learning.fit import Fit
+from latentsp.learning.options import Strengths, SweepsArgument
+from latentsp.learning.running import Checks, run_in_stages
 from latentsp.learning.state import TrainState
-from latentsp.learning.task_loss import TaskLossArgument
 from latentsp.learning.trainer import Trainer
-from latentsp.learning.validation import EarlyStopping, HeldOut
 from latentsp.model.counting import CountingArgument
 
 
-@placing_its_arrays
 def train(
     model: ModelFunction,
-    params: Any,
+    params: Params,
     data: Dataset | Chunked | Iterator[Dataset],
     *,
-    temperature: Any = 1.0,
+    temperature: ArrayLike = 1.0,
     counting: CountingArgument = None,
     task_loss: TaskLossArgument = None,
-    regularization: Any = 1.0,
+    regularization: Strengths = 1.0,
     norm: float = 2,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
     solver: Solver | None = None,
-    sweeps_per_step: Any = "auto",
+    sweeps_per_step: SweepsArgument = "auto",
     max_steps: int | None = None,
     state: TrainState | None = None,
     mesh: Mesh | None = None,
     clamped_counting: CountingArgument = None,
     clamped_loss: TaskLossArgument = None,
-    hidden_temperature: Any = None,
+    hidden_temperature: ArrayLike | None = None,
     criterion: str = "program",
     keep_messages: bool = True,
-    tolerance: Any = 1e-5,
+    tolerance: ArrayLike = 1e-5,
     validation: Dataset | None = None,
     patience: int = 5,
     callback: Callable[[Fit], bool | None] | None = None,
     check_every: int = 10,
     progress: bool = False,
-    l1: Any = 0.0,
+    l1: Strengths = 0.0,
 ) -> Fit:
-    """Minimise Program 1: (C / p) ‖w‖_p^p + l1 ‖w‖_1 plus the weighted sum of the examples' `loss`.
+    """Minimise (C / p) ‖w‖_p^p + l1 ‖w‖_1 plus the weighted sum of the examples' `loss`.
 
-    Each step sweeps the free and the clamped problems, and moves the weights. Messages are kept
-    from step to step. Ctrl-C returns the last finished step, with status INTERRUPTED.
+    This is Program 1 of Schwing et al. (2012). Each step passes messages in every example's *free
+    problem*, over all labellings, and its *clamped problem*, over those that its labels allow. Then
+    it moves the weights. Messages are kept from step to step, so a step needs only a few sweeps,
+    which is called *blending*. Ctrl-C returns the last finished step, with status INTERRUPTED.
+
+    Edges can satisfy tags or proportions without reading the input. So if some example has nothing
+    else, the unaries are trained first, and give its variables pseudo-labels on which the whole
+    model is then trained. The `Fit` describes that last stage. This needs the default optimizer and
+    clamped problem, and a data set in the memory of one process, outside `jit`.
 
     The status is OK if the run converged, or if `validation` ended it. A *noisy* run is one with
     minibatches, a stream or dropout. It has converged if its mean objective over whole epochs has
@@ -80,31 +76,39 @@ def train(
         params: any pytree of floating-point arrays. Flax Linen's collections other than "params",
             NNX variables other than `Param`, and an Equinox `State` are carried, and never trained.
         data: from `dataset` or `chunked`; or an iterator of data sets, each one step's minibatch.
-        temperature, counting, task_loss, clamped_counting, clamped_loss, hidden_temperature:
-            as for `loss`.
+        temperature: 1 trains a CRF, and 0 with a task loss a structured SVM.
+        counting: the weights of the entropies in message passing: "trw", "uniform", "bethe" or
+            arrays. By default small graphs are solved exactly, and the others get "trw".
+        task_loss: the cost of each mistake, such as "hamming"; see `loss` for its other forms.
+        clamped_counting, clamped_loss: the same two for the problem that is clamped to the labels.
+        hidden_temperature: a higher temperature for the variables that have no label.
         regularization: C; a number, or a tree of them that is a prefix of `params`.
         norm: p ≥ 1. With 1, weights become exactly zero.
-        l1: the strength of an L1 term beside that one, in the same forms as `regularization`.
+        l1: the strength of a further L1 regulariser, in the same forms as `regularization`.
         optimizer: any optax optimizer. The default is an L-BFGS that adapts to the features'
             scales, cools to a low temperature, and stops by itself. With minibatches or random keys
             it is Adam with a decaying rate, which adapts to the features' scales too.
         batch_size: examples for each step, by default all.
         key: seeds the minibatches and the model's keys.
-        solver: when messages have converged, and how far to solve a problem that is not blended.
-            By default 100 sweeps and 1e-3; with `criterion="marginals"`, 10 unrolled sweeps.
-        sweeps_per_step: of both problems, where messages are kept; the default L-BFGS takes more
-            after a step fails. "auto" is 3 under that optimizer. Under others it solves the clamped
-            problems and sweeps the free ones up to 20 times. 1 solves the clamped ones too, and
-            with `counting="uniform"` is Program 2 as printed. None solves both.
+        solver: its tolerance says when messages have converged, and its sweeps limit a problem that
+            is solved in each step. By default 100 sweeps and 1e-3; with `criterion="marginals"`,
+            10 unrolled sweeps.
+        sweeps_per_step: the sweeps of both problems in a step, where messages are kept; the default
+            L-BFGS takes more after a step fails. "auto" is 3 under that optimizer. Under others,
+            "auto" solves the clamped problems and sweeps the free ones up to 20 times. 1 solves the
+            clamped problems and sweeps the free ones once, which with `counting="uniform"`
+            guarantees that the objective never rises (Schwing et al., 2012). None solves both in
+            every step.
         max_steps: the most steps to take in this call; only the default L-BFGS stops sooner by
             itself. By default 500 on the whole data set. A noisy run instead goes on until its
             objective stops falling, or its stream ends.
         state: an earlier fit's, to resume from.
         mesh: spreads the examples over its axis "data".
-        criterion: "program" for `loss`, or "marginals" for `marginal_loss`.
-        keep_messages: False starts each visit from fresh messages, which saves their memory.
-        tolerance: the default optimizer stops when ten steps gain less than this share, if the
-            gradient is small and the messages have converged.
+        criterion: "program" for `loss`; "marginals" for `marginal_loss`; or "pseudolikelihood",
+            −Σ ln p(label | the other labels), which needs no inference but every label.
+        keep_messages: False starts every evaluation from zero messages, which saves their memory.
+        tolerance: the default optimizer stops when ten steps lower the objective by less than this
+            fraction, if the gradient is small and the messages have converged.
         validation: a held-out data set, whose loss is measured at each check.
         patience: stop after this many checks without a new best held-out loss, not counting those
             in the first epoch or while training is still cooling.
@@ -113,9 +117,9 @@ def train(
         progress: show a progress bar; needs the extra "progress".
 
     Returns:
-        A `Fit`. A status other than OK issues a `StatusWarning`, unless it is NOT_CONVERGED after
-        the callback or the end of a stream stopped the run, under an optimizer of your own, or
-        after the `max_steps` that you gave to a noisy run.
+        A `Fit`. A status other than OK issues a `StatusWarning`. NOT_CONVERGED issues none if you
+        chose when to stop: by the callback, the end of a stream, your own optimizer, or the
+        `max_steps` of a noisy run.
 
     Raises:
         ValueError: as for `loss`; if an option is out of range, nothing is labelled, `state` is
@@ -131,13 +135,6 @@ def train(
     >>> lsp.Status(int(fit.status)).name, lsp.predict(lsp.linear, fit.params, data)[0][::2].tolist()
     ('OK', [0, 1])
     """
-    for name, value, least in (
-        ("max_steps", 0 if max_steps is None else max_steps, 0),
-        ("patience", patience, 1),
-        ("check_every", check_every, 1),
-    ):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"{name} must be a fixed integer of at least {least}; got {value!r}")
     trainer = Trainer(
         model,
         temperature=temperature,
@@ -158,56 +155,8 @@ def train(
         tolerance=tolerance,
         l1=l1,
     )
-    may_be_exact = counting is None and clamped_counting is None
-    may_be_exact &= not isinstance(state, TrainState) or state.allows_exact
-    if may_be_exact and isinstance(data, Dataset) and is_concrete(data):
-        data = by_shared_graph(data)
-    run = prepare(trainer, params, data, state, key, max_steps)
-    stepper, source = run.stepper, run.source
-    has_labels, is_stopped = _check_labels(source), False
-    remembered = solver or (TRUNCATED if criterion == "marginals" else None)
-
-    def fit_so_far(progress: Progress, values: Any, losses: Any = ()) -> Fit:
-        state, status = run.conclude(progress)
-        status = worst(to_host(status), flag(~has_labels, Status.BAD_LABELS))
-        fit = make_fit(progress, state, status, values, losses)
-        return with_settings(fit, temperature, counting, remembered, source.is_exact)
-
-    if is_concrete(stepper, source, run.start):
-        stopping = None
-        if validation is not None:
-            held_out = HeldOut(run.place_held_out, validation, stepper.guard.temperature, mesh)
-            stopping = EarlyStopping(held_out.mean_loss, patience, run.epoch or 0)
-        trims = max_steps is None and run.is_noisy
-        checks = stopping, callback, check_every, progress
-        fit, reached, is_stopped = supervise(
-            stepper, source, run.start, fit_so_far, run.max_steps, trims, *checks
-        )
-    elif not source.is_traceable or validation is not None or callback or progress:
-        raise ValueError(
-            "streams, several processes, validation, callbacks and progress need the host: call "
-            "train outside jit and vmap"
-        )
-    else:
-        reached, values = loop.run(
-            stepper, source, run.start, run.start.last_step, run.max_steps + 1
-        )
-        fit = fit_so_far(reached, values)
-    if isinstance(data, Iterator):
-        _check_labels(source)
-    if not isinstance(stepper.guard, Descent):
-        fit = judged(fit, stepper, source, reached.search, as_array(tolerance, float))
-        is_stopped |= optimizer is not None or max_steps is not None or run.has_run_out
-    # A run that stops where the caller said it should needs no warning.
-    if not (is_stopped and is_concrete(fit) and fit.status == Status.NOT_CONVERGED):
+    checks = Checks(validation, patience, callback, check_every, progress)
+    fit, is_expected = run_in_stages(trainer, params, data, state, key, max_steps, checks)
+    if not is_expected:  # there is no warning for a stop that the caller asked for
         report(fit.status, "train")
     return fit
-
-
-def _check_labels(source: Source) -> HostOrDevice:
-    if is_concrete(has_labels := source.has_labels()) and not has_labels:
-        raise ValueError(
-            "there is nothing to learn from: every label is unknown, or belongs to an example of "
-            "weight 0"
-        )
-    return as_array(has_labels)

@@ -1,25 +1,20 @@
-"""The options of training, and its single step."""
+"""`Trainer`: training one step at a time, for callers who write the loop themselves."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import jax.numpy as jnp
-import optax
 from jax import Array
-from jax.sharding import Mesh
 
-from latentsp.algorithms.solver import Solver
-from latentsp.core.meshes import placing_its_arrays
+from latentsp.core.meshes import without_ambient_mesh
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
-from latentsp.core.status import Status, poison, report
+from latentsp.core.status import Status, nan_on_bad_input, report
 from latentsp.data.batches import Dataset, check_dataset
-from latentsp.data.mapping import ModelFunction
 from latentsp.learning import loop
+from latentsp.learning.evaluation.examples import Params
+from latentsp.learning.options import TrainingOptions
 from latentsp.learning.preparation import prepare
 from latentsp.learning.state import TrainState
-from latentsp.learning.task_loss import TaskLossArgument
-from latentsp.model.counting import CountingArgument
 
 
 @pytree
@@ -27,7 +22,7 @@ class StepInfo:
     """The third result of `Trainer.update`.
 
     Attributes:
-        objective: Program 1 after the step.
+        objective: what `train` minimises, with the regulariser, after the step.
         converged: whether the default L-BFGS has nothing left to gain.
         status: a `Status` value, OK unless the step failed.
 
@@ -49,7 +44,7 @@ class StepInfo:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class Trainer(TrainingOptions):
     """The options of `train`, with its step exposed as `init` and `update`. Both can be jitted.
 
     Each `update` evaluates the objective at its start as well as at its end, so that the data may
@@ -72,28 +67,8 @@ class Trainer:
     3
     """
 
-    model: ModelFunction
-    _: KW_ONLY
-    temperature: Any = 1.0
-    counting: CountingArgument = None
-    task_loss: TaskLossArgument = None
-    regularization: Any = 1.0
-    norm: float = 2
-    optimizer: optax.GradientTransformation | None = None
-    batch_size: int | None = None
-    solver: Solver | None = None
-    sweeps_per_step: Any = "auto"
-    mesh: Mesh | None = None
-    clamped_counting: CountingArgument = None
-    clamped_loss: TaskLossArgument = None
-    hidden_temperature: Any = None
-    criterion: str = "program"
-    keep_messages: bool = True
-    tolerance: Any = 1e-5
-    l1: Any = 0.0
-
-    @placing_its_arrays
-    def init(self, params: Any, data: Dataset, key: Array | None = None) -> TrainState:
+    @without_ambient_mesh
+    def init(self, params: Params, data: Dataset, key: Array | None = None) -> TrainState:
         """Prepare for the first step.
 
         Args:
@@ -115,14 +90,15 @@ class Trainer:
         0
         """
         check_dataset(data)
-        run = prepare(self, params, data, None, key, 0)
-        return run.conclude(run.start)[0]
+        run = prepare(self, params, data, state=None, key=key, steps=0)
+        state, _ = run.conclude(run.start)
+        return state
 
-    @placing_its_arrays
+    @without_ambient_mesh
     def update(
-        self, params: Any, state: TrainState, data: Dataset
-    ) -> tuple[Any, TrainState, StepInfo]:
-        """Take one step: sweep the free and the clamped problems, and move the weights.
+        self, params: Params, state: TrainState, data: Dataset
+    ) -> tuple[Params, TrainState, StepInfo]:
+        """Take one step: pass messages with and without the labels, and move the weights.
 
         Args:
             params: the current parameters.
@@ -150,11 +126,13 @@ class Trainer:
             raise ValueError(
                 "a mesh of several processes needs train, which sums over them on the host"
             )
-        run = prepare(self, params, data, state, None, 1)
+        run = prepare(self, params, data, state, key=None, steps=1)
+        # The loop records two values: the objective before the step, and after it.
         progress, _ = loop.run(run.stepper, run.source, run.start, run.start.last_step, 2)
         state, status = run.conclude(progress)
+        # One step is not expected to converge, so that is no failure.
         status = jnp.where(status == Status.NOT_CONVERGED.value, Status.OK.value, status)
         report(status, "update")
         converged = progress.is_finished & (status == Status.OK.value)
-        info = StepInfo(poison(status, progress.value), converged, status)
+        info = StepInfo(nan_on_bad_input(status, progress.value), converged, status)
         return progress.search.variables, state, info

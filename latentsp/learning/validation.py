@@ -1,34 +1,43 @@
-"""The loss on held-out examples, and early stopping by it."""
+"""The loss on held-out examples, and early stopping by it.
+
+A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
+in batches, whose inputs have one shape.
+
+`Statistics` are the parts of the parameters that are not trained, such as BatchNorm's running
+means.
+"""
 
 import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
+import optax
 from jax import Array
 from jax.sharding import Mesh
 
 from latentsp.core.arrays import as_array
 from latentsp.data import sharding
-from latentsp.data.batches import Batch, Dataset, map_batches, with_batches
+from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
 from latentsp.data.statistics import Statistics
+from latentsp.learning.evaluation.objective import Request
+from latentsp.learning.evaluation.sources import InMemory
 from latentsp.learning.loop import Progress
-from latentsp.learning.objective import Request
-from latentsp.learning.sources import InMemory
 
 
 def _first_examples(data: Dataset, count: int) -> Dataset:
-    """The others get weight 0, so that the same compiled program serves."""
+    """Give all but the first `count` examples weight 0, which keeps the compiled program."""
 
-    def masked(_: Any, batch: Batch) -> Batch:
+    def masked(_: Bucket, batch: Batch) -> Batch:
         return replace(batch, weights=np.where(np.asarray(batch.ids) < count, batch.weights, 0))
 
     return with_batches(data, map_batches(masked, data))
 
 
 class HeldOut:
+    """A validation set. `place` checks a data set, and puts it on the devices for evaluation."""
+
     def __init__(
         self,
         place: Callable[[Dataset], InMemory],
@@ -42,44 +51,52 @@ class HeldOut:
         if not self.weight > 0:
             raise ValueError("every validation example has weight 0")
 
-    def mean_loss(self, params: Any) -> float:
-        """Weighted, with no regulariser and no dropout."""
+    def mean_loss(self, params: optax.Params) -> float:
+        """The examples' weighted mean loss, with no regulariser and no dropout."""
         weights, statistics = Statistics.split(params)
-        request = Request(weights, self.temperature, None, statistics)
-        own = self.source.value(request)
-        sums = own, as_array(self.weight, float)
+        request = Request(weights, self.temperature, effort=None, statistics=statistics)
+        local_loss = self.source.value(request)  # summed over this process's examples
+        loss, weight = local_loss, as_array(self.weight, float)
         if self.mesh is not None and self.mesh.is_multi_process:
-            sums = sharding.sum_over_processes(sums, self.mesh)
-        if not np.isfinite(sums[0]):
-            which = "of another process" if np.isfinite(own) else self._first_at_fault(request)
+            loss, weight = sharding.sum_over_processes((loss, weight), self.mesh)
+        if not np.isfinite(loss):
+            is_elsewhere = np.isfinite(local_loss)
+            which = "of another process" if is_elsewhere else self._first_at_fault(request)
             raise ValueError(
                 f"validation example {which} has no finite loss: its inputs or its potentials hold "
                 "NaN or +inf, or its labels break a hard constraint"
             )
-        return float(sums[0]) / float(sums[1])
+        return float(loss) / float(weight)
 
     def _first_at_fault(self, request: Request) -> int:
-        def is_at_fault(last: int) -> bool:
-            return not np.isfinite(self.place(_first_examples(self.data, last + 1)).value(request))
+        """The first example whose loss is not finite, by bisection on sums of the losses."""
 
-        return bisect.bisect_left(range(len(self.data)), True, key=is_at_fault)
+        def includes_fault(last: int) -> bool:
+            prefix = self.place(_first_examples(self.data, last + 1))
+            return not np.isfinite(prefix.value(request))
+
+        return bisect.bisect_left(range(len(self.data)), True, key=includes_fault)
 
 
 @dataclass
 class EarlyStopping:
-    loss: Callable[[Any], float]
-    patience: int
-    epoch: float  # in steps
-    history: list[float] = field(default_factory=list)
-    best: Progress | None = None
-    misses: int = 0
+    """Ends training after `patience` checks without a new best validation loss."""
 
-    def should_stop(self, progress: Progress, is_warm: bool) -> bool:
-        """Weights say little about those to come while they suit a warmer temperature, or have seen
-        only a part of the data.
+    loss: Callable[[optax.Params], float]
+    patience: int
+    epoch: float  # the steps in one pass over the training data
+    history: list[float] = field(default_factory=list)  # the loss at each check
+    best: Progress | None = None  # the run at the check with the lowest loss
+    misses: int = 0  # the checks since then that count against `patience`
+
+    def should_stop(self, progress: Progress, is_cooling: bool) -> bool:
+        """Measure and record the current weights' loss, and say whether patience has run out.
+
+        A miss does not count in the first epoch, or while training is still well above its final
+        temperature, since the weights then say little about those to come.
         """
         loss = self.loss(progress.search.variables)
-        self.misses += not is_warm and int(progress.step) >= self.epoch
+        self.misses += not is_cooling and int(progress.step) >= self.epoch
         if loss < min(self.history, default=math.inf):
             self.best, self.misses = progress, 0
         self.history.append(loss)

@@ -1,1 +1,1 @@
-"""A graph with its scores, temperature and counting numbers, checked: one representation."""
+"""Check a user's potentials, labels and counting numbers, and build the `Model` that is solved."""

@@ -1,4 +1,18 @@
-"""Counting numbers c: the weight of each region's entropy."""
+"""Counting numbers c: the weight of each region's entropy in the variational objective.
+
+A node r, which is a variable or an inner region, has c_r. A factor p has c_p.
+
+    "uniform"  c_p = 1, and c_r = 1, as in the papers.
+    "bethe"    c_p = 1, and c_r = 1 − Σ c_p over the factors that hold r.
+    "trw"      c_p = ρ_p, the fraction of the graph's spanning forests that hold p; c_r as above.
+
+A user may also give numbers for "unary" and for each *group*, a named set of factors. The
+algorithms want them by *family*, a set of groups that are treated as one array of factors.
+
+The `children` of a family of factors are a (factors, positions) array of their variables. In a
+region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
+as a variable does.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,16 +26,16 @@ from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.skeleton import Skeleton
 from latentsp.model.packing import pack_nodes, pack_rows
 
-# A node's update overshoots by the sum that `_step_sizes` computes. Beyond this it is shortened. On
-# Cora the sweeps diverge at 5, and take a quarter longer at 2.5.
+# A node's update is damped if its overshoot, which `_step_sizes` defines, exceeds this. On the Cora
+# citation graph the sweeps diverge with a limit of 5, and take a quarter longer with one of 2.5.
 MAX_OVERSHOOT = 3.6
-NAMES = ("trw", "uniform", "bethe")
-CountingArgument = str | Mapping[str, Any] | None
+NAMES = ("trw", "uniform", "bethe")  # the rules that a user can ask for by name
+CountingArgument = str | Mapping[str, Any] | None  # a name, numbers by key, or the default
 
 
 @pytree
 class Counting:
-    """The numbers themselves. A region that takes no part counts 1."""
+    """The counting numbers of one graph. Padding, and any other unused row, counts 1."""
 
     nodes: PerNode
     factors: tuple[PerFactor, ...]  # for each family
@@ -39,12 +53,12 @@ def with_factors(skeleton: Skeleton, nodes: PerNode, factors: tuple[PerFactor, .
 
 
 def _step_sizes(totals: PerNode, sums: PerNode, squares: PerNode) -> PerNode:
-    """How much of its update each node can take without setting off an oscillation.
+    """The fraction of its update that each node can take without setting off an oscillation.
 
     With s = c_p / (c_r + Σ c_p), up to s (1 − s) of a change in a node's belief comes back reversed
-    through each factor. The sum of these is below 1 for positive counting numbers and 0 for
-    Bethe's, but for tree-reweighted ones it grows with the node's degree.
-    `sums` and `squares` are Σ c_p and Σ c_p².
+    through each factor p. The sum of these is the *overshoot*. It is below 1 for positive counting
+    numbers and 0 for Bethe's, but for tree-reweighted ones it grows with the node's degree.
+    `totals`, `sums` and `squares` are c_r + Σ c_p, Σ c_p and Σ c_p².
     """
     overshoot = (sums - squares / totals) / totals
     return MAX_OVERSHOOT / namespace(overshoot).maximum(overshoot, MAX_OVERSHOOT)
@@ -52,10 +66,13 @@ def _step_sizes(totals: PerNode, sums: PerNode, squares: PerNode) -> PerNode:
 
 @pytree
 class CountingRule:
-    """A checked `counting` argument. Its name is an array, so that names share a compilation."""
+    """A checked `counting` argument: either the name of a rule, or the user's numbers.
 
-    arrays: dict[str, HostOrDevice]  # by key; empty for a name
-    name: HostOrDevice  # an index into NAMES; -1 for arrays
+    The name is held as an array, so that all the named rules share one compiled program.
+    """
+
+    arrays: dict[str, HostOrDevice]  # the user's numbers by key; empty for a named rule
+    name: HostOrDevice  # an index into NAMES; -1 if the user gave numbers
 
     def is_named(self, name: str) -> HostOrDevice:
         return self.name == NAMES.index(name)
@@ -67,42 +84,50 @@ class CountingRule:
         return namespace(self, other).array([self.name == other.name, *same]).all()
 
     def _given(self, graph: Graph, dtype: np.dtype) -> dict[str, HostOrDevice]:
-        """Numbers for every key. Merged factors are one region, whose numbers add."""
+        """A number for every row of every key: the user's, or all 1 for a named rule."""
         xp, numbers = namespace(self.arrays), {}
+        default = np.float32(0 if self.arrays else 1)
         for name, shape in graph.shapes.items():
-            given = self.arrays.get(name, np.float32(not self.arrays))
-            numbers[name] = xp.broadcast_to(given, shape[:1]).astype(dtype)
+            numbers[name] = xp.broadcast_to(self.arrays.get(name, default), shape[:1]).astype(dtype)
+        # Factors on the same variables are merged into one region, so the user's numbers add.
         for merge in graph.merges if self.arrays else ():
             extra = take(numbers[merge.source], merge.source_rows)
             numbers[merge.target] = add_at(numbers[merge.target], merge.target_rows, extra)
         return numbers
 
     def numbers(self, graph: Graph, dtype: np.dtype) -> Counting:
+        """The counting numbers that this rule gives on a graph."""
         skeleton, given = graph.skeleton, self._given(graph, dtype)
         xp, factors = namespace(self, skeleton), []
-        for family, own in zip(skeleton.families, pack_rows(graph, given), strict=True):
+        # The name may be traced, so `where` selects the rule and not `if`.
+        for family, of_family in zip(skeleton.families, pack_rows(graph, given), strict=True):
             rho = family.rho(skeleton.num_forests.astype(dtype))
-            factors.append(xp.where(family.is_real, xp.where(self.is_named("trw"), rho, own), 1))
+            chosen = xp.where(self.is_named("trw"), rho, of_family)
+            factors.append(xp.where(family.is_real, chosen, 1))
         nodes = pack_nodes(graph, given)
-        held, squares = (
+        # Σ c_p and Σ c_p², over the factors p that hold each node.
+        sums, squares = (
             with_factors(skeleton, xp.zeros_like(nodes), tuple(c**power for c in factors))
             for power in (1, 2)
         )
-        nodes = xp.where(self.is_named("trw") | self.is_named("bethe"), 1 - held, nodes)
-        takes_part = {UNARY: graph.num_states > 0} | {
-            k: graph.groups[k].inner for k in graph.layers[1:]
-        }
+        nodes = xp.where(self.is_named("trw") | self.is_named("bethe"), 1 - sums, nodes)
+        is_inner_region = {name: graph.groups[name].inner for name in graph.layers[1:]}
+        takes_part = {UNARY: graph.num_states > 0} | is_inner_region
         nodes = xp.where(pack_nodes(graph, takes_part), nodes, 1)
-        totals = nodes + held
-        with np.errstate(all="ignore"):  # numbers that are out of range are refused later
-            return Counting(nodes, tuple(factors), totals, _step_sizes(totals, held, squares))
+        totals = nodes + sums
+        with np.errstate(all="ignore"):  # `is_bad` reports numbers that are out of range
+            return Counting(nodes, tuple(factors), totals, _step_sizes(totals, sums, squares))
 
     def is_bad(self, graph: Graph) -> HostOrDevice:
+        """Whether any of the user's numbers is not finite and positive.
+
+        On a factor graph, only the sum of a variable's number and its factors' has to be.
+        """
         if not self.arrays:
             return np.False_
         c = self.numbers(graph, next(iter(self.arrays.values())).dtype)
-        totals = c.nodes if graph.is_region_graph else c.totals
-        every = namespace(c).concatenate([totals, *c.factors])
+        of_nodes = c.nodes if graph.is_region_graph else c.totals
+        every = namespace(c).concatenate([of_nodes, *c.factors])
         return ~((every > 0) & (every < np.inf)).all()
 
 
@@ -112,6 +137,7 @@ def default_counting(graph: Graph) -> str:
 
 
 def check_counting(graph: Graph, counting: CountingArgument) -> CountingRule:
+    """Check a user's `counting` argument. The values of traced numbers are left to `is_bad`."""
     if counting is None:
         counting = default_counting(graph)
     if isinstance(counting, str) and counting in NAMES:
@@ -124,6 +150,7 @@ def check_counting(graph: Graph, counting: CountingArgument) -> CountingRule:
     if not isinstance(counting, Mapping):
         raise ValueError(f"counting must be one of {NAMES}, or arrays by group; got {counting!r}")
 
+    # Factors on one variable or none are not regions of their own, and so need no numbers.
     needed = {UNARY, *(name for name, g in graph.groups.items() if g.arity > 1 and g.size)}
     if unknown := sorted(set(counting) - set(graph.shapes)):
         raise ValueError(f"unknown counting key {unknown[0]!r}; the graph has {list(graph.shapes)}")

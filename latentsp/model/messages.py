@@ -1,10 +1,18 @@
-"""Messages as users hold and save them: by group and by factor, whatever the schedule is."""
+"""Messages as users hold and save them, and their conversion to and from the algorithms' arrays.
+
+Users hold them by *group*, a named set of factors, in an order that no schedule of updates affects.
+The algorithms take them by *family*, a set of groups that are treated as one array of factors.
+
+The `children` of a family of factors are a (factors, positions) array of their variables. A graph's
+*skeleton* is its index arrays, without names or scores. In a region graph, an *inner region* is a
+set of variables that lies inside a factor, and gets messages as a variable does.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from latentsp.core.arrays import namespace, resize
 from latentsp.core.axes import Axes, HostOrDevice, Incoming
@@ -12,7 +20,9 @@ from latentsp.core.pytree import pytree
 from latentsp.graphs.graph import Graph
 from latentsp.model.packing import pack_rows, unpack_rows
 
-MAX_ZEROS = 2**25  # beyond this, one row of them stands for all: memory counts for more than reuse
+# A cold start passes zeros in the shape of real messages, so that it shares a compiled program with
+# a warm start. Above this many entries, memory matters more, and one row of zeros stands for all.
+MAX_ZEROS = 2**25
 
 
 @pytree
@@ -33,22 +43,26 @@ class Messages:
     arrays: dict[str, HostOrDevice]  # group -> (factors, positions, states)
 
 
-# `latentsp.io` adds a function for each older layout. It returns None for messages of any other.
+# Converters for messages that an older release saved. `latentsp.io` adds one for each old layout.
+# A converter returns None for messages in any other layout.
 MIGRATIONS: list[Callable[[Graph, Messages], Messages | None]] = []
 
 
 @pytree
 class WithMultipliers(Messages):
-    """Of a problem with `Shares`."""
+    """The warm start of a problem with `Shares`, which bound the fraction in each state."""
 
-    multipliers: HostOrDevice  # (states + 1,); see `algorithms.bounded`
+    # (states + 1,) the Lagrange multiplier of each state's bounds. The last number scales the
+    # curvature that the search for the multipliers assumes, and is 0 for a cold start.
+    multipliers: HostOrDevice
 
 
 def with_multipliers(messages: Messages, multipliers: HostOrDevice | None) -> Messages:
     return messages if multipliers is None else WithMultipliers(messages.arrays, multipliers)
 
 
-def pack_multipliers(graph: Graph, messages: Messages, dtype: Any) -> HostOrDevice:
+def pack_multipliers(graph: Graph, messages: Messages, dtype: DTypeLike) -> HostOrDevice:
+    """The multipliers to start from: those that came with the messages, or else zeros."""
     if not isinstance(messages, WithMultipliers):
         return np.zeros(graph.node_states + 1, dtype)
     if messages.multipliers.shape != (graph.node_states + 1,):
@@ -57,17 +71,25 @@ def pack_multipliers(graph: Graph, messages: Messages, dtype: Any) -> HostOrDevi
 
 
 def message_shapes(graph: Graph) -> dict[str, Axes]:
-    groups = {name: graph.groups[name] for name in graph.factors}
-    return {
-        k: (g.size, sum(map(len, g.axes.values())), graph.node_states) for k, g in groups.items()
-    }
+    """(factors, positions, states) for each group that sends messages.
+
+    `graph.factors` names those groups. A factor has a position for each of its variables, and in a
+    region graph one more for each inner region; `group.axes` lists the positions of each kind.
+    """
+    shapes: dict[str, Axes] = {}
+    for name in graph.factors:
+        group = graph.groups[name]
+        positions = sum(map(len, group.axes.values()))  # a factor's variables and inner regions
+        shapes[name] = (group.size, positions, graph.node_states)
+    return shapes
 
 
-def zero_messages(graph: Graph, dtype: Any) -> Messages:
+def zero_messages(graph: Graph, dtype: DTypeLike) -> Messages:
     return Messages({name: np.zeros(shape, dtype) for name, shape in message_shapes(graph).items()})
 
 
 def check_messages(graph: Graph, messages: Messages | None) -> Messages:
+    """Check a user's warm start, and convert it if it has an old layout. None gives no messages."""
     if messages is None:
         return Messages({})
     if not isinstance(messages, Messages):
@@ -83,8 +105,8 @@ def check_messages(graph: Graph, messages: Messages | None) -> Messages:
     return messages
 
 
-def pack_messages(graph: Graph, messages: Messages, dtype: Any) -> tuple[Incoming, ...]:
-    """For each family, its messages: zeros if there are none, so that both share a program."""
+def pack_messages(graph: Graph, messages: Messages, dtype: DTypeLike) -> tuple[Incoming, ...]:
+    """Each family's (factors, positions, states) messages, or zeros for a cold start."""
     if messages.arrays:
         return tuple(x.astype(dtype) for x in pack_rows(graph, messages.arrays))
     shapes = [(*family.children.shape, graph.node_states) for family in graph.skeleton.families]
@@ -94,5 +116,7 @@ def pack_messages(graph: Graph, messages: Messages, dtype: Any) -> tuple[Incomin
 
 
 def unpack_messages(graph: Graph, families: Sequence[Incoming]) -> Messages:
-    shapes, rows = message_shapes(graph), unpack_rows(graph, families) if families else {}
+    """Undo `pack_messages`. An exact algorithm gives no arrays, and the result is then empty."""
+    shapes = message_shapes(graph)
+    rows = unpack_rows(graph, families) if families else {}
     return Messages({name: resize(x, shapes[name]) for name, x in rows.items()})

@@ -1,4 +1,15 @@
-"""The one representation that every algorithm works on."""
+"""`Model`, the one representation of a graph and its scores that every algorithm works on.
+
+The *skeleton* is the graph without names. Its nodes are the variables and then, in a region graph,
+the inner regions. Its factors come in *families*, each of which is one array with a row for each
+factor. A row's entries are the scores that the factor can take: its table, or two numbers for
+Potts. A *slot* is one position of one factor, and holds the message to or from the node there.
+
+In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
+messages as a variable does.
+
+In a *centred* model, each variable's and each factor's best score is 0.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -19,24 +30,26 @@ from latentsp.graphs.skeleton import Family, Skeleton
 from latentsp.model.counting import Counting
 from latentsp.model.evidence import as_mask, one_hot_scores
 
-LEAST_PENALTY = 256  # a score less far below its region's best rounds no other score away
+# A finite score counts as a penalty if it lies at least this far below the best of its node or
+# factor. Adding a score that lies nearer to the best rounds no other score away.
+LEAST_PENALTY = 256
 
 
 @pytree
 class Scores:
-    """θ, or beliefs in its shape.
+    """The scores θ of a model's nodes and factors. Beliefs are held in the same shape.
 
-    A state that a node lacks, or that evidence rules out, is -inf. A node that is padding has state
-    0 alone. A factor that is not real holds harmless entries.
+    A state that a node lacks, or that evidence rules out, scores -inf. A node that is padding has
+    state 0 alone. A factor that is padding or was merged away holds harmless entries.
     """
 
     nodes: PerState
-    entries: tuple[Entries, ...]  # for each family
-    constant: Scalar
+    entries: tuple[Entries, ...]  # for each family; a single row if its factors all agree
+    constant: Scalar  # added to the score of every labelling
 
 
 class Factors(NamedTuple):
-    """One family, with its kind and its scores."""
+    """One family of factors, with its kind and its scores."""
 
     family: Family
     kind: Factor
@@ -44,14 +57,21 @@ class Factors(NamedTuple):
 
 
 def _centred(x: Array, lost: Array | None) -> tuple[Array, Array, list[Array]]:
-    """Each row less its best score; what rounding has lost of that; and the amounts taken off."""
-    x, error = two_sum(x, -(top := peak(x)))
+    """Subtract from each row of scores its maximum, and keep track of rounding errors.
+
+    `lost` is what rounding has taken from x so far. It has a first axis of two parts if it comes
+    from adding up duplicate factors. The results are the centred rows, what rounding has taken
+    from them in all, and a list of (rows, 1) offsets whose sum was subtracted.
+    """
+    top = peak(x)
+    x, error = two_sum(x, -top)
     if lost is None or lost.ndim == 2:
         return x, error if lost is None else lost + error, [top]
 
     def restored(x: Array, error: Array) -> tuple[Array, Array, list[Array]]:
+        """With a huge offset gone, x can hold what was lost. Add it back, and centre again."""
         tops = []
-        for part in lost:  # without an offset, there is room for what was lost beside it
+        for part in lost:
             x, first = two_sum(x, error)
             x, second = two_sum(x, part)
             tops.append(peak(x))
@@ -60,29 +80,35 @@ def _centred(x: Array, lost: Array | None) -> tuple[Array, Array, list[Array]]:
         return x, error, tops
 
     def kept(x: Array, error: Array) -> tuple[Array, Array, list[Array]]:
+        """Leave x as it is, and count what was lost as part of its error."""
         return x, error + lost.sum(0), [namespace(x).zeros_like(top)] * len(lost)
 
+    # Restoring is worth its cost only if more was lost than ordinary scores can lose.
     is_large = (abs(lost) > LEAST_PENALTY * epsilon(x)).any()
     if namespace(x, lost) is np:
         x, error, tops = (restored if is_large else kept)(x, error)
-    else:
+    else:  # one test for all the examples of a `vmap`, which would otherwise run both branches
         x, error, tops = loops.cond(any_in_batch(is_large), restored, kept, x, error)
     return x, error, [top, *tops]
 
 
 @pytree
 class Model:
+    """All that defines one inference problem: a graph, scores θ, temperature ε and numbers c."""
+
     skeleton: Skeleton
-    kinds: tuple[Factor, ...]  # for each family, a potential emptied of its array
+    kinds: tuple[Factor, ...]  # each family's kind of factor, as a potential without its array
     scores: Scores
     temperature: Scalar
     counting: Counting
-    is_reweighted: Scalar  # whether the bound may use the tree-reweighted entropy
-    offset_size: Scalar  # the sum of the magnitudes that went into `scores.constant`
-    remainder: HostOrDevice  # (2,) what rounding took from `scores.constant`
-    # What it took from each of `arrays`, or zeros that broadcast to that. Beside a huge penalty
-    # this is a whole ordinary score. None if no penalty is left to shrink. Until the model is
-    # centred, what merging lost is in two parts on a first axis, the larger first.
+    is_reweighted: Scalar  # whether the upper bound on ln Z may use the tree-reweighted entropy
+    # The sum of the magnitudes that went into `scores.constant`. Bounds allow for its rounding.
+    offset_size: Scalar
+    remainder: HostOrDevice  # (2,) two numbers whose sum rounding took from `scores.constant`
+    # What rounding took from each of `arrays`, or zeros that broadcast to that. Beside a penalty
+    # such as -1e9 this can be a whole ordinary score, which is put back when the penalty is shrunk.
+    # None if no penalty is left to shrink. Until the model is centred, what was lost in adding up
+    # duplicate factors is in two parts on a first axis, the larger first.
     lost: tuple[Array, ...] | None
 
     @property
@@ -107,23 +133,26 @@ class Model:
         rows = (jnp.broadcast_to(x, (len(f.children), x.shape[1])) for f, _, x in self.factors)
         return replace(self, scores=replace(self.scores, entries=tuple(rows)))
 
-    @np.errstate(over="ignore", invalid="ignore")  # as on a device
+    @np.errstate(over="ignore", invalid="ignore")  # NumPy must be as silent as JAX is
     def centred(self) -> Self:
-        """The same model with every region's best score at 0, so that offsets cost no precision."""
+        """The same model with the best score of every node and factor moved into the constant.
+
+        Large offsets then cost the algorithms no precision.
+        """
         xp = namespace(self)
         masks = [True, *(family.is_real for family in self.skeleton.families)]
+        lost_before = self.lost or [None] * len(masks)
         rows, lost, tops = [], [], [self.scores.constant[None]]
-        for x, earlier, is_real in zip(
-            self.arrays, self.lost or [None] * len(masks), masks, strict=True
-        ):
+        for x, earlier, is_real in zip(self.arrays, lost_before, masks, strict=True):
             x, error, peaks = _centred(x, earlier)
             rows.append(x)
             lost.append(error)
             tops += [xp.where(is_real, top[:, 0], 0) for top in peaks]
         offsets = xp.concatenate(tops)
+        # Huge offsets may cancel, so their sum is compensated.
         coarse, fine, rest = sum_in_three_parts(xp.append(offsets, self.remainder))
         scores = Scores(rows[0], tuple(rows[1:]), (coarse + fine) + rest)
-        # On the host it is known whether there is a penalty, so a model without one compiles less.
+        # In NumPy it is known whether there is a penalty, so a model without one compiles less.
         may_shrink = xp is jnp or any((finite(x) <= -LEAST_PENALTY).any() for x in rows)
         return replace(
             self,
@@ -135,8 +164,8 @@ class Model:
 
     def plus_slots(self, nodes: Array, values: list[Array]) -> Array:
         """Add each family's (factors, positions, ...) values to the nodes at those positions."""
-        for family, own in zip(self.skeleton.families, values, strict=True):
-            nodes = add_at(nodes, family.children, own)
+        for family, of_family in zip(self.skeleton.families, values, strict=True):
+            nodes = add_at(nodes, family.children, of_family)
         return nodes
 
     def degrees(self) -> PerNode:
@@ -144,28 +173,30 @@ class Model:
         return self.skeleton.degrees.astype(self.nodes.dtype)
 
     def node_states(self, labels: PerNode) -> PerNode:
-        """Complete the variables' labels: inner regions agree with them, and padding is at 0."""
+        """Every node's state, given the variables': inner regions agree, and padding is at 0."""
         states = jnp.where(self.skeleton.is_variable, labels, 0)
         for family, kind, _ in self.factors:
-            if family.form.regions:
-                own = take(states, family.children[:, : family.form.arity])
-                states = set_at(states, family.children, kind._node_states(own))
+            if family.form.regions:  # a factor's children are its variables, then inner regions
+                of_variables = take(states, family.children[:, : family.form.arity])
+                states = set_at(states, family.children, kind._node_states(of_variables))
         return states
 
     def terms(self, labels: PerNode) -> tuple[PerNode, list[PerFactor]]:
         """The score of a complete labelling in each node and in each factor."""
         states, factors = self.node_states(labels), []
         for family, kind, entries in self.factors:
-            own = take(states, family.children[:, : family.form.arity])
-            rows = jnp.arange(len(own), dtype=jnp.int32) % len(entries)
-            scores = jnp.asarray(entries)[rows, kind._entry_of(own, entries.shape[1])]
+            joint_states = take(states, family.children[:, : family.form.arity])
+            # The remainder gives row 0 to all the factors if they share a single row.
+            rows = jnp.arange(len(joint_states), dtype=jnp.int32) % len(entries)
+            scores = jnp.asarray(entries)[rows, kind._entry_of(joint_states, entries.shape[1])]
             factors.append(jnp.where(family.is_real, scores, 0))
-        # A mask, not a gather: its gradient then fuses with the beliefs that it is subtracted from.
+        # Select with a mask and not a gather. XLA can then fuse the gradient with the beliefs
+        # from which a loss subtracts it.
         chosen = jnp.where(as_mask(states, self.nodes.shape[1]), self.nodes, 0)
         return summed(chosen)[:, 0], factors
 
     def addends(self, labels: PerNode) -> Array:
-        """A vector whose sum is the labelling's score."""
+        """A vector whose sum is the labelling's score. The model's constant comes first."""
         nodes, factors = self.terms(labels)
         return jnp.concatenate([self.scores.constant[None], nodes, *factors])
 
@@ -173,26 +204,27 @@ class Model:
         return accurate_sum(self.addends(labels))
 
     def max_marginals(self, incoming: list[Incoming]) -> PerState:
-        """Each node's scores plus what its factors send at temperature 0, given these messages."""
+        """Each node's scores plus its factors' max-sum messages, given what each factor is sent."""
         pairs = zip(self.factors, incoming, strict=True)
-        mus = [kind._messages(MaxPlus(), entries, own) for (_, kind, entries), own in pairs]
+        mus = [kind._messages(MaxPlus(), entries, sent) for (_, kind, entries), sent in pairs]
         return self.plus_slots(self.nodes, mus)
 
     def conditionals(self, labels: PerNode) -> PerState:
-        """The scores that involve each variable, with all the others at their labels.
+        """For each variable and state, the scores that involve it, with the others at their labels.
 
         If the labels are a mask, each factor counts with its best score among the states allowed.
         """
         families, sent = self.skeleton.families, one_hot_scores(labels, self.nodes)
-        if any(family.form.regions for family in families):  # they share their scores out evenly
-            shares = self.nodes / jnp.maximum(self.degrees(), 1)[:, None]
-            sent = jnp.where(self.skeleton.is_variable[:, None], sent, shares)
+        if any(family.form.regions for family in families):
+            # An inner region divides its scores evenly among the factors that hold it.
+            divided = self.nodes / jnp.maximum(self.degrees(), 1)[:, None]
+            sent = jnp.where(self.skeleton.is_variable[:, None], sent, divided)
 
         def incoming(family: Family) -> Incoming:
             """A factor with fewer variables than its family has state 0 at the other positions."""
             positions, states = np.indices((family.children.shape[1], sent.shape[1]))
-            is_unused = (positions < family.form.arity) & (states > 0)
-            is_absent = (family.children < 0)[..., None] & is_unused[None]
-            return jnp.where(is_absent, -jnp.inf, take(sent, family.children))
+            is_other_state = (positions < family.form.arity) & (states > 0)
+            is_forbidden = (family.children < 0)[..., None] & is_other_state[None]
+            return jnp.where(is_forbidden, -jnp.inf, take(sent, family.children))
 
         return self.max_marginals(list(map(incoming, families)))

@@ -1,72 +1,111 @@
-"""A model on the host, in float64, for the methods that cannot be compiled."""
+"""A model in NumPy and float64, for the methods that cannot be compiled, such as search.
+
+Factors are kept by *group*, the set of factors that a user gives under one key. Each factor has a
+row of entries, the scores that it can take: its flattened table, or just two numbers for Potts.
+"""
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
+from latentsp.core.arrays import is_concrete, to_host
 from latentsp.core.axes import Axes
 from latentsp.core.semirings import peak
 from latentsp.factors.base import Factor
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.model.build import Merged
-from latentsp.model.potentials import by_row
+from latentsp.graphs.indices import corner
+from latentsp.graphs.ordering import TooLargeError
+from latentsp.model.build import Merged, merge_potentials
+from latentsp.model.evidence import GivenLabel, check_evidence, refuse_shares
+from latentsp.model.potentials import Potentials, by_row, check_potentials, raise_on_bad_scores
+
+GAP_SAMPLES = 10_000  # about how many scores of a large array are read to estimate their median
 
 
 class Term(NamedTuple):
+    """One addend of a labelling's score: a dense table with an axis for each variable in scope."""
+
     scope: Axes
     table: np.ndarray
 
 
 @dataclass(frozen=True)
-class Part:
-    """The factors of one group."""
+class GroupTables:
+    """The factors of one group, without its padding and its duplicates."""
 
-    scopes: np.ndarray  # (factors, arity)
-    kind: Factor
-    entries: np.ndarray  # (factors or 1, entries)
-    shape: Axes  # of a dense table
+    name: str  # of the group
+    rows: np.ndarray  # (factors,) each factor's row in the group as the user gave it
+    scopes: np.ndarray  # (factors, arity) each factor's variables
+    kind: Factor  # knows which entry each joint state takes
+    entries: np.ndarray  # (factors, entries), or a single row that all the factors share
+    shape: Axes  # of one factor's dense table
 
     @functools.cached_property
     def places(self) -> np.ndarray:
+        """In the shape of a dense table, the index of the entry that each joint state takes."""
         return self.kind._table_of_entries(self.shape, self.entries.shape[1])
 
     def at(self, states: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """The scores of (rows, ..., arity) joint states. By default, of every factor."""
+        """The scores of (rows, ..., arity) joint states in the factors `rows`, by default all."""
         rows = np.arange(len(states)) if rows is None else rows
         places = np.asarray(self.kind._entry_of(states, self.entries.shape[1]))
         rows = np.expand_dims(rows % len(self.entries), tuple(range(1, places.ndim)))
         return self.entries[rows, places]
 
-    def with_entries(self, entries: np.ndarray) -> "Part":
-        return Part(self.scopes, self.kind, entries, self.shape)
+    def with_entries(self, entries: np.ndarray) -> "GroupTables":
+        return replace(self, entries=entries)
 
 
 @dataclass(frozen=True)
 class Tables:
-    """Every variable's and every factor's best score is 0."""
+    """The scores of a model's variables and factors, and a constant that every labelling gets."""
 
-    counts: np.ndarray  # (N,) states; padding has one
-    unary: np.ndarray
-    parts: tuple[Part, ...]
+    counts: np.ndarray  # (N,) each variable's number of states; a variable that is padding has 1
+    unary: np.ndarray  # (N, K) scores, which include the evidence
+    parts: tuple[GroupTables, ...]  # one for each group that has factors
     constant: float
     offset_size: float  # the sum of the magnitudes that went into the constant
 
     @classmethod
-    def of(cls, graph: Graph, merged: Merged) -> Self:
-        unary = merged.potentials[UNARY]._parameters.astype(float)
-        tops, parts = [merged.constant.astype(float)[None], (top := peak(unary))[:, 0]], []
+    def as_given(cls, graph: Graph, merged: Merged) -> Self:
+        """The tables of potentials whose duplicate factors have been added up, with no shift."""
+        parts = []
         for name, group in graph.groups.items():
+            # Padding and duplicates are neither outer regions nor inner ones.
             if (rows := np.flatnonzero(group.outer | group.inner)).size:
                 kind = merged.potentials[name]
-                entries = kind._entries(by_row(graph.shapes[name], kind)).astype(float)
+                entries = np.asarray(kind._entries(by_row(graph.shapes[name], kind)), float)
                 entries = entries if len(entries) in (1, len(rows)) else entries[rows]
-                tops.append(np.broadcast_to((own := peak(entries))[:, 0], len(rows)))
-                parts.append(Part(group.scopes[rows], kind, np.asarray(entries - own), group.shape))
-        offsets, counts = np.concatenate(tops), np.maximum(graph.num_states, 1)
-        return cls(counts, unary - top, tuple(parts), offsets.sum(), abs(offsets).sum())
+                parts.append(
+                    GroupTables(name, rows, group.scopes[rows], kind, entries, group.shape)
+                )
+        unary, constant = merged.potentials[UNARY]._parameters.astype(float), float(merged.constant)
+        return cls(np.maximum(graph.num_states, 1), unary, tuple(parts), constant, abs(constant))
+
+    @classmethod
+    def of(cls, graph: Graph, merged: Merged) -> Self:
+        """Centred tables: each variable's and factor's best score is moved into the constant."""
+        given = cls.as_given(graph, merged)
+        peaks = [np.broadcast_to(peak(p.entries)[:, 0], len(p.rows)) for p in given.parts]
+        offsets = np.concatenate([[given.constant], peak(given.unary)[:, 0], *peaks])
+        parts = tuple(part.with_entries(part.entries - peak(part.entries)) for part in given.parts)
+        unary = given.unary - peak(given.unary)
+        return cls(given.counts, unary, parts, offsets.sum(), abs(offsets).sum())
+
+    def terms(self) -> Iterator[Term]:
+        """A dense table without padding for each variable, and then for each factor."""
+        counts = self.counts.tolist()
+        yield from (Term((i,), self.unary[i, :count]) for i, count in enumerate(counts))
+        for part in self.parts:
+            tables = part.entries[:, part.places]
+            for row, scope in enumerate(part.scopes.tolist()):
+                unpadded = corner(row % len(tables), (counts[i] for i in scope))
+                yield Term(tuple(scope), tables[unpadded])
 
     @property
     def num_factors(self) -> int:
@@ -74,66 +113,90 @@ class Tables:
 
     @property
     def num_entries(self) -> int:
-        """As dense tables."""
+        """The total size of the factors, if they were written out as dense tables."""
         return sum(len(part.scopes) * math.prod(part.shape) for part in self.parts)
 
     def score(self, labels: np.ndarray) -> float:
-        """Without the constant, and so at most 0."""
-        own = self.unary[np.arange(len(labels)), labels].sum()
-        return float(own + sum(part.at(labels[part.scopes]).sum() for part in self.parts))
+        """A labelling's score without the constant. In centred tables it is at most 0."""
+        unary = self.unary[np.arange(len(labels)), labels].sum()
+        return float(unary + sum(part.at(labels[part.scopes]).sum() for part in self.parts))
 
     def worst(self, labels: np.ndarray) -> float:
-        """The lowest of a labelling's terms."""
-        own = self.unary[np.arange(len(labels)), labels]
-        return float(np.concatenate([own, *(p.at(labels[p.scopes]) for p in self.parts)]).min())
+        """The lowest score that a labelling gets from any one variable or factor."""
+        unary = self.unary[np.arange(len(labels)), labels]
+        return float(np.concatenate([unary, *(p.at(labels[p.scopes]) for p in self.parts)]).min())
 
     @functools.cached_property
     def typical_gap(self) -> float:
-        """The median size of the scores that are neither 0 nor forbidden."""
+        """The scale of centred scores: the median gap, or 1 if there is none.
+
+        A *gap* is how far a score that is neither the best nor forbidden lies below 0.
+        """
         arrays = (x.ravel() for x in (self.unary, *(part.entries for part in self.parts)))
-        gaps = -np.concatenate([x[:: x.size // 10_000 | 1] for x in arrays])
+        gaps = -np.concatenate([x[:: x.size // GAP_SAMPLES | 1] for x in arrays])  # an odd stride
         gaps = gaps[(gaps > 0) & (gaps < np.inf)]
         return float(np.median(gaps)) if gaps.size else 1.0
 
     def largest_gap(self, limit: float = np.inf) -> float:
-        """Of those below `limit`, and at least the typical one."""
+        """The largest gap below `limit`, or the typical gap if that is larger."""
         arrays = self.unary, *(part.entries for part in self.parts)
         return max(self.typical_gap, *(-x[x > -limit].min(initial=0) for x in arrays))
 
     def raised_to(self, floor: float) -> "Tables":
-        """With no factor's score below `floor`, so that a search can cross hard constraints."""
+        """Raise the factors' scores to `floor`, so that a search can cross hard constraints."""
         parts = tuple(part.with_entries(np.maximum(part.entries, floor)) for part in self.parts)
         return Tables(self.counts, self.unary, parts, self.constant, self.offset_size)
 
     def given(self, labels: np.ndarray, is_free: np.ndarray) -> list[Term]:
-        """The terms that hold a free variable, with the others at their labels."""
+        """The terms over the variables that are marked free, with the others fixed at `labels`."""
         unary, terms = self.unary.copy(), []
-        index = [
-            slice(n) if free else k
-            for n, free, k in zip(
-                *(x.tolist() for x in (self.counts, is_free, labels)), strict=True
-            )
-        ]
+        # How each variable indexes a table: by all its states if it is free, or else by its label.
+        variables = zip(self.counts.tolist(), is_free.tolist(), labels.tolist(), strict=True)
+        index = [slice(count) if free else label for count, free, label in variables]
         for part in self.parts:
-            inside = is_free[part.scopes]
-            rows = np.flatnonzero((count := inside.sum(1)) == 1)
+            free_at = is_free[part.scopes]  # (factors, arity)
+            num_free = free_at.sum(1)
+            # Factors with one free variable are added to its unaries, all in one operation. Their
+            # joint states are (factors, states of the free variable, arity).
+            rows = np.flatnonzero(num_free == 1)
             states = np.arange(max(part.shape), dtype=np.int32)[None, :, None]
-            states = np.where(inside[rows, None], states, labels[part.scopes[rows]][:, None])
+            states = np.where(free_at[rows, None], states, labels[part.scopes[rows]][:, None])
             scores = part.at(np.minimum(states, np.array(part.shape) - 1), rows)
-            np.add.at(unary[:, : scores.shape[1]], part.scopes[rows][inside[rows]], scores)
-            rows = np.flatnonzero(count > 1)
-            for row, scope in zip(
-                (rows % len(part.entries)).tolist(), part.scopes[rows].tolist(), strict=True
-            ):
-                own = tuple(index[v] for v in scope)
-                free = tuple(v for v, at in zip(scope, own, strict=True) if isinstance(at, slice))
-                terms.append(Term(free, part.entries[row][part.places[own]]))
+            np.add.at(unary[:, : scores.shape[1]], part.scopes[rows][free_at[rows]], scores)
+            # A factor with several free variables becomes a smaller table over them.
+            rows = np.flatnonzero(num_free > 1)
+            entry_rows = (rows % len(part.entries)).tolist()
+            for row, scope in zip(entry_rows, part.scopes[rows].tolist(), strict=True):
+                cut = tuple(index[v] for v in scope)
+                free = tuple(v for v, at in zip(scope, cut, strict=True) if isinstance(at, slice))
+                terms.append(Term(free, part.entries[row][part.places[cut]]))
         return terms + [Term((v,), unary[v, index[v]]) for v in np.flatnonzero(is_free).tolist()]
 
     def fixed_score(self, labels: np.ndarray, is_free: np.ndarray) -> float:
-        """Of the terms that `given` leaves out."""
+        """The score at `labels` of the terms with no free variable, which `given` leaves out."""
         total = self.unary[~is_free, labels[~is_free]].sum()
         for part in self.parts:
             rows = np.flatnonzero(~is_free[part.scopes].any(1))
             total += part.at(labels[part.scopes[rows]], rows).sum()
         return float(total)
+
+
+def checked_tables(
+    graph: Graph, potentials: Potentials, evidence: GivenLabel, max_entries: int
+) -> Tables:
+    """Check a user's arguments, and make tables of them, adding up duplicate factors in float64."""
+    if not is_concrete(graph, potentials, evidence):
+        raise TypeError(
+            "this function runs on the host, and cannot be used under jit, vmap or grad"
+        )
+    graph = to_host(graph)
+    with jax.enable_x64():
+        checked = jax.tree.map(lambda x: np.asarray(x, float), check_potentials(graph, potentials))
+        if (entries := sum(map(math.prod, graph.shapes.values()))) > max_entries:
+            raise TooLargeError(
+                f"as dense tables the model has 2^{math.log2(entries):.0f} entries; "
+                f"the limit is {max_entries:,}"
+            )
+        raise_on_bad_scores(graph, checked)
+        evidence = check_evidence(graph, refuse_shares(evidence, "exact"))
+        return Tables.as_given(graph, merge_potentials(graph, checked, evidence))

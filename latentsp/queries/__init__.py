@@ -1,1 +1,1 @@
-"""What users ask: infer, decode, exact, sample and k_best."""
+"""The functions that ask a model a question: `infer`, `decode`, `sample` and the like."""

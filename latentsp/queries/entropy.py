@@ -1,14 +1,13 @@
-"""How uncertain a model is."""
+"""`entropy`: how uncertain a model is. A *penalty* is a huge finite negative score."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.algorithms.base import Algorithm, Problem
-from latentsp.algorithms.recursion import Recursion
+from latentsp.algorithms.base import Algorithm, Problem, Solution
+from latentsp.algorithms.exact.recursion import Recursion
 from latentsp.algorithms.settings import Settings, check_settings
 from latentsp.algorithms.solver import DEFAULT_SOLVER, Solver
 from latentsp.core.arrays import to_host
@@ -16,28 +15,29 @@ from latentsp.core.axes import HostOrDevice, Scalar
 from latentsp.core.compiling import quick_jit
 from latentsp.core.meshes import in_any_mesh
 from latentsp.core.numerics import epsilon
-from latentsp.core.status import poison, report, worst
+from latentsp.core.status import nan_on_bad_input, report, worst
 from latentsp.graphs.graph import Graph
 from latentsp.model.counting import CountingArgument
-from latentsp.model.evidence import check_evidence
+from latentsp.model.evidence import CheckedLabel, GivenLabel, check_evidence
 from latentsp.model.potentials import Checked, Potentials, check_potentials
-from latentsp.queries.dispatch import ask, nan_unless_converged
+from latentsp.queries.dispatch import nan_unless_converged, run_query
 
-MAX_ROUNDING = 0.05  # in nats: a penalty that rounds scores by more leaves no entropy to report
+MAX_ROUNDING = 0.05  # in nats: if a penalty rounds the scores by more, the entropy is NaN
 
 
 @in_any_mesh
 def entropy(
     graph: Graph,
     potentials: Potentials,
-    evidence: Any = None,
+    evidence: GivenLabel = None,
     *,
     counting: CountingArgument = None,
     solver: Solver | None = None,
 ) -> Array:
     """The entropy of the distribution over labellings, in nats. It can be differentiated.
 
-    It is exact wherever `infer` is. Otherwise it is Σ c H(b), at `infer`'s beliefs.
+    It is exact wherever `infer` is. Otherwise it is Σ c H(b), over the variables and factors, with
+    their counting numbers c and `infer`'s beliefs b.
 
     Args:
         graph, potentials, evidence, counting: as for `infer`.
@@ -55,36 +55,47 @@ def entropy(
     1.3863
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
-    settings = check_settings(graph, 1.0, counting, DEFAULT_SOLVER if solver is None else solver)
-    value, status = ask(_entropy, graph, potentials, evidence, settings)
+    settings = check_settings(
+        graph,
+        temperature=1.0,
+        counting=counting,
+        solver=DEFAULT_SOLVER if solver is None else solver,
+    )
+    value, status = run_query(_entropy, graph, potentials, evidence, settings)
     report(status, "entropy")
+    # A caller who gives a solver has chosen how many sweeps are enough.
     must_converge = solver is None and not settings.is_exact
     return nan_unless_converged(status, value) if must_converge else value
 
 
 @quick_jit("algorithm")
-def _of_problem(algorithm: Algorithm, problem: Problem) -> tuple[Scalar, Any]:
-    """The value's derivative in the temperature: unlike ln Z − <b, θ>, it cancels no penalty."""
+def _solve_for_entropy(algorithm: Algorithm, problem: Problem) -> tuple[Scalar, Solution]:
+    """The entropy, as the derivative of the log-partition function in the temperature.
+
+    The other formula, ln Z − <b, θ>, would lose its precision wherever a penalty is paid.
+    """
     solution = algorithm.evaluate(problem)
-    followed = algorithm.adjoint.follow(algorithm, problem, solution)
+    # This copy's beliefs depend on the scores, so that the entropy can be differentiated in turn.
+    differentiable = algorithm.adjoint.follow(algorithm, problem, solution)
 
-    def at(temperature: Scalar) -> Scalar:
-        return algorithm.lagrangian(replace(problem.model, temperature=temperature), followed)
+    def value_at(temperature: Scalar) -> Scalar:
+        return algorithm.lagrangian(replace(problem.model, temperature=temperature), differentiable)
 
-    value = jax.grad(at)(problem.model.temperature)
-    if isinstance(algorithm, Recursion):  # only rounding can make it negative
-        value -= lax.stop_gradient(jnp.minimum(value, 0))
-        rounding = epsilon(value) * abs(lax.stop_gradient(solution.state.sums.terms)).max(initial=0)
-        value *= jnp.where(~solution.converged & (rounding > MAX_ROUNDING), jnp.nan, 1)
-    return jnp.where(solution.value > -jnp.inf, value, jnp.nan), solution._replace(
-        state=None, messages=()
-    )
+    nats = jax.grad(value_at)(problem.model.temperature)
+    if isinstance(algorithm, Recursion):  # an exact algorithm
+        nats -= lax.stop_gradient(jnp.minimum(nats, 0))  # only rounding can make it negative
+        largest_term = abs(lax.stop_gradient(solution.state.sums.terms)).max(initial=0)
+        is_lost = ~solution.converged & (epsilon(nats) * largest_term > MAX_ROUNDING)
+        nats *= jnp.where(is_lost, jnp.nan, 1)
+    nats = jnp.where(solution.value > -jnp.inf, nats, jnp.nan)
+    return nats, solution._replace(state=None, messages=())  # the caller needs only its status
 
 
 def _entropy(
-    graph: Graph, potentials: Checked, evidence: HostOrDevice, settings: Settings
+    graph: Graph, potentials: Checked, evidence: CheckedLabel, settings: Settings
 ) -> tuple[HostOrDevice, HostOrDevice]:
+    """The entropy and the status, from checked arguments."""
     algorithm, problem = settings.pose(graph, potentials, evidence)
-    value, solution = to_host(_of_problem(algorithm, algorithm.prepare(problem)))
+    value, solution = to_host(_solve_for_entropy(algorithm, algorithm.prepare(problem)))
     status = worst(settings.status(graph, potentials, evidence), settings.outcome(solution))
-    return poison(status, value), status
+    return nan_on_bad_input(status, value), status

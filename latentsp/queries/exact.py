@@ -1,22 +1,25 @@
-"""Exact answers, on the host."""
+"""`exact`: marginals, ln Z and the best labelling, by variable elimination on the host.
 
-from typing import Any
+`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
+enforce them.
+"""
 
 import numpy as np
 
-from latentsp.algorithms.elimination import Elimination
+from latentsp.algorithms.exact.elimination import Elimination
 from latentsp.core.arrays import to_host
+from latentsp.core.axes import HostOrDevice
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, report
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.ordering import TooLargeError
-from latentsp.model.evidence import check_hidden
-from latentsp.model.listing import list_factors
+from latentsp.model.evidence import GivenLabel, check_hidden
 from latentsp.model.potentials import Potentials
+from latentsp.model.tables import checked_tables
 
-MAX_VARIABLES = 50_000
-DEFAULT_MAX_BYTES = 4 * 2**30
+MAX_VARIABLES = 50_000  # elimination takes the variables one at a time, in Python
+DEFAULT_MAX_BYTES = 4 * 2**30  # for the elimination's tables
 
 
 @pytree
@@ -46,7 +49,11 @@ class Exact:
 
 
 def plan_elimination(
-    graph: Graph, potentials: Potentials, evidence: Any, max_bytes: int, hidden: Any = None
+    graph: Graph,
+    potentials: Potentials,
+    evidence: GivenLabel,
+    max_bytes: int,
+    hidden: HostOrDevice = None,
 ) -> Elimination:
     """Check the arguments and choose an order, or raise `TooLargeError`."""
     if isinstance(graph, Graph) and graph.num_variables > MAX_VARIABLES:
@@ -56,16 +63,19 @@ def plan_elimination(
         )
     if not max_bytes >= 0:
         raise ValueError(f"max_bytes must not be negative; got {max_bytes}")
-    factors = list_factors(graph, potentials, evidence, max(max_bytes, DEFAULT_MAX_BYTES) // 32)
-    return Elimination(to_host(graph), factors, max_bytes, hidden)
+    # The model's own tables are limited too, at 32 bytes an entry. A small `max_bytes` does not
+    # lower that limit, and applies only to the elimination.
+    max_entries = max(max_bytes, DEFAULT_MAX_BYTES) // 32
+    tables = checked_tables(graph, potentials, evidence, max_entries)
+    return Elimination(to_host(graph), tables, max_bytes, hidden)
 
 
 def exact(
     graph: Graph,
     potentials: Potentials,
-    evidence: Any = None,
+    evidence: GivenLabel = None,
     *,
-    hidden: Any = None,
+    hidden: HostOrDevice = None,
     max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> Exact:
     """Exact marginals, ln Z and best labelling at temperature 1, by elimination on the host.
@@ -89,10 +99,9 @@ def exact(
     ([0, 1, 0, 1], 3.487)
     """
     summing = maximising = plan_elimination(graph, potentials, evidence, max_bytes)
-    if hidden is not None:
-        maximising = Elimination(
-            summing.graph, summing.factors, max_bytes, check_hidden(graph, hidden)
-        )
+    if hidden is not None:  # marginal MAP needs another order, with the hidden variables first
+        hidden = check_hidden(graph, hidden)
+        maximising = Elimination(summing.graph, summing.tables, max_bytes, hidden)
     log_partition, marginals = summing.marginals()
     score, labels = maximising.best()
     status = np.int32(Status.OK if log_partition > -np.inf else Status.INFEASIBLE)

@@ -1,53 +1,25 @@
-"""Marginals and a bound on ln Z from clusters of many variables, on the host."""
+"""`mini_buckets`: marginals and a bound on ln Z, by elimination with tables of bounded size.
 
-from typing import Any
+`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
+enforce them.
+"""
 
-import numpy as np
-from scipy import special
-
-from latentsp.algorithms.by_buckets import whole, without_penalties
-from latentsp.algorithms.contest import MAX_ENTRIES, MAX_FACTORS, Contest
-from latentsp.algorithms.search import propagated
-from latentsp.core.arrays import is_concrete, to_host
-from latentsp.core.printing import brief_repr
-from latentsp.core.pytree import pytree
-from latentsp.core.status import Status, report
-from latentsp.graphs.graph import UNARY, Graph
+from latentsp.algorithms.sampling.estimating import run_mini_buckets
+from latentsp.algorithms.search.base import MAX_ENTRIES, MAX_FACTORS
+from latentsp.core.status import report
+from latentsp.graphs.graph import Graph
 from latentsp.graphs.ordering import TooLargeError
-from latentsp.model.build import merge_potentials
-from latentsp.model.evidence import check_evidence, refuse_shares
-from latentsp.model.potentials import Potentials, check_potentials, raise_on_bad_scores
-from latentsp.model.tables import Tables
+from latentsp.model.evidence import GivenLabel
+from latentsp.model.potentials import Potentials
 
-
-@pytree
-class Estimate:
-    """The result of `mini_buckets`, as NumPy values.
-
-    Attributes:
-        marginals: (N, K) under "unary".
-        bound: never below ln Z.
-        is_exact: whether no bucket was split, so that these are the true marginals and ln Z.
-        status: a `Status` value.
-
-    >>> import latentsp as lsp
-    >>> estimate = lsp.mini_buckets(lsp.grid((2, 2), 2), {})
-    >>> bool(estimate.is_exact), estimate.marginals["unary"][0].round(3).tolist()
-    (True, [0.5, 0.5])
-    """
-
-    marginals: dict[str, np.ndarray]
-    bound: np.float64
-    is_exact: np.bool_
-    status: np.int32
-
-    __repr__ = brief_repr
+# `Estimate` must stay importable from this module, since older pickles look for it here.
+from latentsp.queries.estimate import Estimate, best_estimate, start_estimation
 
 
 def mini_buckets(
     graph: Graph,
     potentials: Potentials,
-    evidence: Any = None,
+    evidence: GivenLabel = None,
     *,
     max_entries: int = 2**15,
     rounds: int = 8,
@@ -58,8 +30,9 @@ def mini_buckets(
 
     Args:
         graph, potentials, evidence: as for `infer`, but not `Shares`.
-        max_entries: of one cluster's table. Time and memory are in proportion to it.
-        rounds: of matching the clusters' beliefs.
+        max_entries: the most entries in the table of one cluster of variables. Time and memory are
+            in proportion to it.
+        rounds: how many times the clusters' beliefs are matched, to tighten the bound.
 
     Returns:
         An `Estimate`.
@@ -73,38 +46,17 @@ def mini_buckets(
     >>> round(float(lsp.mini_buckets(lsp.grid((2, 2), 2), {}).bound), 3)  # ln 16
     2.773
     """
-    if not is_concrete(graph, potentials, evidence):
-        raise TypeError("mini_buckets runs on the host, and cannot be used under jit, vmap or grad")
     if not (max_entries >= 1 and rounds >= 1):
         raise ValueError(f"max_entries and rounds must be positive; got {max_entries} and {rounds}")
-    checked, graph = to_host(check_potentials(graph, potentials)), to_host(graph)
-    raise_on_bad_scores(graph, checked)
-    merged = merge_potentials(
-        graph, checked, check_evidence(graph, refuse_shares(evidence, "mini_buckets"))
+    estimation = start_estimation(
+        graph, potentials, evidence, seconds=None, seed=0, caller="mini_buckets"
     )
-    precision = float(np.finfo(merged.constant.dtype).eps)
-    contest = Contest(Tables.of(graph, merged), precision, None, np.random.default_rng(0))
-    if not contest.can_be_listed:
+    if not estimation.is_within_size_limits:
         raise TooLargeError(
             f"mini_buckets takes at most {MAX_FACTORS:,} variables and factors, and "
             f"{MAX_ENTRIES:,} table entries"
         )
-    tables = contest.tables = propagated(contest.tables)
-    buckets, forced, fixed = whole(tables, contest.is_free, contest.order.variables, max_entries)
-    if not buckets.is_exact:
-        mild = without_penalties(tables, contest.floor)
-        buckets, forced, fixed = whole(mild, contest.is_free, contest.order.variables, max_entries)
-    bound, beliefs = np.inf, np.zeros(tables.unary.shape)
-    for _ in range(1 if buckets.is_exact else rounds):
-        if (bound := min(bound, buckets.upward(1) + fixed)) == -np.inf:
-            break
-        beliefs = np.eye(graph.max_states)[forced] * (graph.num_states > 0)[:, None]
-        for variable, own in zip(buckets.order, buckets.downward(1), strict=True):
-            beliefs[variable, : len(own)] = special.softmax(own)
-    status = np.int32(Status.OK if bound > -np.inf else Status.INFEASIBLE)
-    report(status, "mini_buckets")
-    if bound > -np.inf:
-        bound += tables.constant + 2 * precision * (abs(bound) + tables.offset_size + len(forced))
-    return Estimate(
-        {UNARY: beliefs * (bound > -np.inf)}, np.float64(bound), np.bool_(buckets.is_exact), status
-    )
+    run_mini_buckets(estimation, max_entries, rounds)
+    result = best_estimate(estimation, graph)
+    report(result.status, "mini_buckets")
+    return result

@@ -1,4 +1,12 @@
-"""Outside `jit`, decode a loopy graph by a series of methods, until one proves a labelling best."""
+"""Outside `jit`, decode a loopy graph by a series of methods, until one proves a labelling best.
+
+The methods all update one `SearchState`, which holds the best labelling and the least bound so far.
+
+A *family* is a set of factors that are held as one array. A graph's *skeleton* is its index arrays,
+without names or scores.
+
+In a *centred* model, each variable's and each factor's best score is 0.
+"""
 
 import time
 from collections.abc import Callable
@@ -8,131 +16,149 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentsp.algorithms.annealing import Annealing
-from latentsp.algorithms.block_descent import BlockDescent
-from latentsp.algorithms.by_buckets import Eliminating, MiniBuckets, Resolving
-from latentsp.algorithms.contest import Contest, Method
-from latentsp.algorithms.cuts import Expansion, MinimumCut
-from latentsp.algorithms.recursion import Recursion
-from latentsp.algorithms.search import Backtracking
+from latentsp.algorithms.exact.recursion import Recursion
+from latentsp.algorithms.message_passing.block_descent import BlockDescent
+from latentsp.algorithms.search.annealing import SimulatedAnnealing
+from latentsp.algorithms.search.backtracking import Backtracking
+from latentsp.algorithms.search.base import Method, SearchState
+from latentsp.algorithms.search.by_buckets import Eliminating, MiniBuckets, NeighbourhoodSearch
+from latentsp.algorithms.search.cuts import Expansion, MinimumCut
 from latentsp.algorithms.settings import Settings
 from latentsp.core.arrays import to_host
-from latentsp.core.axes import HostOrDevice
 from latentsp.core.status import Status
 from latentsp.graphs.graph import Graph
-from latentsp.graphs.layout import on_the_ladder
+from latentsp.graphs.layout import with_padded_sizes
 from latentsp.model.build import merge_potentials
+from latentsp.model.evidence import CheckedLabel
+from latentsp.model.model import Model
 from latentsp.model.potentials import Checked
 from latentsp.model.tables import Tables
 from latentsp.queries.relaxation import Decoding, decoding
 
-MAX_SWEPT_ENTRIES = 1e9  # in all of the relaxation's sweeps, if other methods can follow it
-FEWEST_SWEEPS = 50
+MAX_SWEPT_ENTRIES = 1e9  # the table entries that message passing may read, if other methods follow
+FEWEST_SWEEPS = 50  # no budget of work or time cuts message passing to fewer sweeps than this
 EXACT_METHODS = MinimumCut.name, Eliminating.name, Recursion.name
 
-# If this is set, a search that starts passes it a function that returns the best labelling so far.
-# Another thread can call that function while this one is held up in compiled code.
-on_search: ContextVar[Callable[[Callable[[], Decoding]], None]] = ContextVar("on_search")
+# A listener, which the command line sets. `decode` and `estimate` pass it a function that returns
+# their result so far, as a `Decoding`, an `Estimate` or None. After Ctrl-C, another thread can call
+# that function even while this one is held up in compiled code.
+on_search: ContextVar[Callable[[Callable[[], Any]], None]] = ContextVar("on_search")
 
 
-class Question(NamedTuple):
+class DecodingProblem(NamedTuple):
+    """The checked arguments of `decode`."""
+
     graph: Graph
     potentials: Checked
-    evidence: HostOrDevice
+    evidence: CheckedLabel
     settings: Settings
 
 
-def _work(graph: Graph) -> int:
-    """The table entries that one sweep reads, padding included."""
+def sweep_work(graph: Graph) -> int:
+    """The table entries that one sweep of message passing reads, padding included; at least 1."""
     assert (schedule := graph.skeleton.schedule) is not None
-    forms = ((port, graph.skeleton.families[port.family].form) for port in schedule.ports)
-    return 1 + sum(port.rows.size * form.tile_size(form.ports[port.number]) for port, form in forms)
+    work = 1
+    for port in schedule.ports:  # a port holds messages that each read a table of the same shape
+        form = graph.skeleton.families[port.family].form
+        work += port.rows.size * form.tile_size(form.ports[port.number])
+    return work
 
 
 @dataclass
-class Relaxation(Method):
-    """The compiled algorithm, which is all that runs under `jit`."""
+class Relaxation(Method[SearchState]):
+    """The compiled decoder that also runs under `jit`: message passing, unless it can be exact."""
 
-    question: Question
-    is_cut_short: bool = False  # by the caller's `max_sweeps`
+    problem: DecodingProblem
+    is_cut_short: bool = False  # set if the caller's `max_sweeps` ran out before it converged
 
-    def suits(self, contest: Contest) -> bool:
+    def suits(self, search: SearchState) -> bool:
         return True
 
-    def run(self, contest: Contest) -> None:
-        graph, potentials, evidence, settings = self.question
-        padded = to_host(graph) if graph.lattice else on_the_ladder(graph)
+    def run(self, search: SearchState) -> None:
+        graph, potentials, evidence, settings = self.problem
+        # A regular grid has a decoder of its own, which needs its exact shape.
+        graph = to_host(graph) if graph.lattice else with_padded_sizes(graph)
         asked = sweeps = settings.solver.max_sweeps
-        if contest.is_worth_listing:
-            sweeps = np.int32(min(asked, max(MAX_SWEPT_ENTRIES / _work(padded), FEWEST_SWEEPS)))
+        if search.is_affordable:  # other methods will follow, so leave time for them
+            budget = max(MAX_SWEPT_ENTRIES / sweep_work(graph), FEWEST_SWEEPS)
+            sweeps = np.int32(min(asked, budget))
         settings = replace(settings, solver=replace(settings.solver, max_sweeps=sweeps))
-        result = decoding(padded, potentials, evidence, settings, None, repairs=False)
-        contest.offer(labels := np.maximum(result.labels, 0), result.method)
-        contest.tighten(float(result.bound) - contest.tables.constant)
-        contest.candidates.append(labels)
-        contest.is_proved = bool(result.optimal)
+        result = decoding(graph, potentials, evidence, settings, hidden=None, repairs=False)
+        labels = np.maximum(result.labels, 0)  # the search gives padding state 0, not -1
+        search.offer(labels, result.method)
+        search.tighten(float(result.bound) - search.tables.constant)
+        search.candidates.append(labels)
+        search.is_proved = bool(result.optimal)
         self.is_cut_short = bool(sweeps == asked and result.status == Status.NOT_CONVERGED)
 
 
-def _concluded(contest: Contest, graph: Graph, dtype: np.dtype, status: Status) -> Decoding:
-    """The bound allows for the rounding of the scores to their type, and is rounded up to it."""
-    tables, is_feasible = contest.tables, contest.score > -np.inf
-    bound = max(contest.bound, contest.score)
-    if bound > -np.inf:
-        bound += tables.constant + 2 * contest.precision * (abs(bound) + tables.offset_size)
+def _as_decoding(search: SearchState, graph: Graph, dtype: np.dtype, status: Status) -> Decoding:
+    """The search's best labelling as a result for the user, with the constant added back."""
+    tables, is_feasible = search.tables, search.score > -np.inf
+    bound = max(search.bound, search.score)
+    if bound > -np.inf:  # allow for the rounding of the scores, and of the bound, to `dtype`
+        bound += tables.constant + 2 * search.precision * (abs(bound) + tables.offset_size)
     if not is_feasible and status != Status.INTERRUPTED:
         status = Status.NO_LABELLING if bound > -np.inf else Status.INFEASIBLE
-    labels = tables.unary.argmax(1) if contest.labels is None else contest.labels
+    labels = tables.unary.argmax(1) if search.labels is None else search.labels
     fields: tuple = (
         np.where(graph.num_states > 0, labels, -1).astype(np.int32),
-        np.asarray(contest.score + tables.constant, dtype),
+        np.asarray(search.score + tables.constant, dtype),
         np.asarray(bound, dtype),
-        np.asarray(contest.is_optimal),
-        np.int32(Status.OK if contest.is_optimal else status),
+        np.asarray(search.is_optimal),
+        np.int32(Status.OK if search.is_optimal else status),
     )
-    is_exact = contest.method in EXACT_METHODS
-    return replace(Decoding(*fields), method=contest.method, is_exact=np.bool_(is_exact))
+    is_exact = search.method in EXACT_METHODS
+    return replace(Decoding(*fields), method=search.method, is_exact=np.bool_(is_exact))
 
 
-def methods_for(question: Question) -> list[Method]:
-    graph, potentials, evidence, settings = question
+def methods_for(problem: DecodingProblem) -> list[Method[SearchState]]:
+    """The methods in their order: exact ones, then those that bound, then those that improve."""
+    graph, potentials, evidence, settings = problem
 
-    def model() -> Any:
-        sweeping = replace(settings, algorithm=BlockDescent())  # so that it keeps its schedule
-        return sweeping.pose(on_the_ladder(graph), potentials, evidence)[1].model.centred()
+    def model_for_annealing() -> Model:
+        # A model that is built for message passing keeps the schedule, which the sampler follows.
+        with_schedule = replace(settings, algorithm=BlockDescent())
+        _, posed = with_schedule.pose(with_padded_sizes(graph), potentials, evidence)
+        return posed.model.centred()
 
-    exact, relaxation = (MinimumCut(), Eliminating()), Relaxation(question)
     return [
-        *exact,
-        relaxation,
+        MinimumCut(),
+        Eliminating(),
+        Relaxation(problem),
         MiniBuckets(),
         Backtracking(),
         Expansion(),
-        Annealing(model),
-        Resolving(),
+        SimulatedAnnealing(model_for_annealing),
+        NeighbourhoodSearch(),
     ]
 
 
 def by_portfolio(
-    question: Question, seconds: float | None, seed: int, methods: Callable = methods_for
+    problem: DecodingProblem,
+    seconds: float | None,
+    seed: int,
+    choose_methods: Callable[[DecodingProblem], list[Method[SearchState]]] = methods_for,
 ) -> Decoding:
+    """Run each method that suits the model, until there is a proof, the time ends, or Ctrl-C."""
     deadline = None if seconds is None else time.monotonic() + seconds
-    merged = merge_potentials(graph := to_host(question.graph), *question[1:3])
-    dtype, status, chosen = merged.constant.dtype, Status.OK, methods(question)
-    contest = Contest(
-        Tables.of(graph, merged), float(np.finfo(dtype).eps), deadline, np.random.default_rng(seed)
-    )
-    contest.tighten(contest.tables.unary.max(1).sum())
-    if notify := on_search.get(None):
-        notify(lambda: _concluded(replace(contest), graph, dtype, Status.INTERRUPTED))
+    graph = to_host(problem.graph)
+    merged = merge_potentials(graph, problem.potentials, problem.evidence)
+    dtype, methods = merged.constant.dtype, choose_methods(problem)
+    precision, rng = float(np.finfo(dtype).eps), np.random.default_rng(seed)
+    search = SearchState(Tables.of(graph, merged), precision, deadline, rng)
+    search.tighten(search.tables.unary.max(1).sum())  # -inf if a variable has no allowed state
+    if notify := on_search.get(None):  # its thread reads a copy, since the search may go on
+        notify(lambda: _as_decoding(replace(search), graph, dtype, Status.INTERRUPTED))
+    status = Status.OK
     try:
-        for method in chosen:
-            if not contest.is_over and method.suits(contest):
-                method.run(contest)
+        for method in methods:
+            if not search.should_stop and method.suits(search):
+                method.run(search)
     except KeyboardInterrupt:
-        if contest.labels is None:
+        if search.labels is None:
             raise
         status = Status.INTERRUPTED
-    if status == Status.OK and any(getattr(method, "is_cut_short", False) for method in chosen):
-        status = Status.NOT_CONVERGED
-    return _concluded(contest, graph, dtype, status)
+    if status == Status.OK and any(isinstance(m, Relaxation) and m.is_cut_short for m in methods):
+        status = Status.NOT_CONVERGED  # the caller's `max_sweeps` was too few
+    return _as_decoding(search, graph, dtype, status)

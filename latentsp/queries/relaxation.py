@@ -1,4 +1,14 @@
-"""Decoding by one compiled algorithm: exact on a narrow graph, else by rounding a relaxation."""
+"""Decoding by one compiled algorithm: an exact one, or else by rounding the linear relaxation.
+
+A labelling's *excess* is the most by which another can beat it. A *centred* model has the best
+score of each variable and factor at 0, and a *penalty* is a huge finite negative score. In marginal
+MAP the *hidden* variables are summed out, and the others are the *outputs*.
+
+A graph's *skeleton* is its index arrays, without names or scores.
+
+The *clamped problem* is inference given an example's labels, and the *free problem* is inference
+without them.
+"""
 
 from dataclasses import replace
 
@@ -8,13 +18,13 @@ from jax import Array, lax
 
 from latentsp.algorithms import rounding
 from latentsp.algorithms.base import Algorithm, Best, Problem
-from latentsp.algorithms.block_descent import BlockDescent
 from latentsp.algorithms.bound import raised
-from latentsp.algorithms.search import find_feasible
+from latentsp.algorithms.message_passing.block_descent import BlockDescent
+from latentsp.algorithms.message_passing.wavefront import Wavefront
+from latentsp.algorithms.search.backtracking import find_feasible
 from latentsp.algorithms.settings import Settings
-from latentsp.algorithms.share_moves import misses_bounds, moved_within_bounds
-from latentsp.algorithms.two_temperatures import hidden_nodes, sharpen
-from latentsp.algorithms.wavefront import Wavefront
+from latentsp.algorithms.shares.moves import misses_bounds, moved_within_bounds
+from latentsp.algorithms.two_temperatures import hidden_nodes, solve_with_two_temperatures
 from latentsp.core.arrays import is_concrete, namespace, resize, to_host
 from latentsp.core.axes import HostOrDevice, PerNode, Scalar
 from latentsp.core.compiling import quick_jit
@@ -22,18 +32,18 @@ from latentsp.core.numerics import epsilon
 from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree, static
 from latentsp.core.semirings import finite
-from latentsp.core.status import Status, flag, poison, worst
+from latentsp.core.status import Status, flag, nan_on_bad_input, worst
 from latentsp.graphs.graph import Graph
 from latentsp.model.build import merge_potentials
-from latentsp.model.evidence import one_hot_scores
+from latentsp.model.evidence import CheckedLabel, one_hot_scores
 from latentsp.model.model import Model
-from latentsp.model.potentials import Checked, with_narrow_tables
+from latentsp.model.potentials import Checked, with_low_arity_tables
 from latentsp.model.tables import Tables
 
-# A labelling is optimal if the most that another can gain is within this many roundings of its own
-# terms: with a proof that rounding accounts for that in every region, and with only the gap.
-PROOF_ROUNDINGS, GAP_ROUNDINGS = 4096, 64
-LIKELY = 0.9  # of a variable's highest belief: the states among which marginal MAP then chooses
+# A labelling counts as optimal if its excess is within so many roundings of its own terms.
+PROOF_ROUNDINGS = 4096  # if the algorithm has shown, region by region, that rounding is the cause
+GAP_ROUNDINGS = 64  # if all that is known is the gap between the score and the bound
+LIKELY = 0.9  # marginal MAP keeps the states with at least this fraction of the highest belief
 
 
 @pytree
@@ -72,12 +82,15 @@ class Decoding:
         return jnp.where(self.optimal | (self.bound == self.score), 0, self.bound - self.score)
 
 
-def _concluded(best: Best, score: Scalar, size: Scalar, optimal: Scalar) -> Decoding:
-    """`size` is the sum of the magnitudes of the score's terms."""
-    plain, size = lax.stop_gradient((score, size))
-    is_feasible, margin = plain > -jnp.inf, epsilon(size) * jnp.nan_to_num(size)
-    above_score = jnp.where(is_feasible, raised(plain + (best.excess + margin), 1), jnp.inf)
-    bound = jnp.maximum(jnp.minimum(best.bound, above_score), plain)
+def _as_decoding(best: Best, score: Scalar, magnitude: Scalar, optimal: Scalar) -> Decoding:
+    """Add the bound and the status. `magnitude` is the sum of the sizes of the score's terms."""
+    fixed_score, magnitude = lax.stop_gradient((score, magnitude))
+    is_feasible = fixed_score > -jnp.inf
+    score_rounding = epsilon(magnitude) * jnp.nan_to_num(magnitude)
+    # The score plus the excess is a second upper bound, which may be tighter than the algorithm's.
+    above_score = raised(fixed_score + (best.excess + score_rounding), 1)
+    bound = jnp.minimum(best.bound, jnp.where(is_feasible, above_score, jnp.inf))
+    bound = jnp.maximum(bound, fixed_score)
     status = worst(
         flag(~best.converged & ~optimal, Status.NOT_CONVERGED),
         flag(~is_feasible, Status.NO_LABELLING),
@@ -86,27 +99,33 @@ def _concluded(best: Best, score: Scalar, size: Scalar, optimal: Scalar) -> Deco
     return Decoding(best.labels, score, bound, optimal & is_feasible, status)
 
 
-def _size(model: Model, labels: PerNode) -> Scalar:
+def _magnitude(model: Model, labels: PerNode) -> Scalar:
+    """The sum of the absolute values of a labelling's finite terms."""
     nodes, factors = model.terms(labels)
     return abs(finite(jnp.concatenate([nodes, *factors]))).sum()
 
 
-def _is_rounding(excess: Scalar, model: Model, size: Scalar, roundings: int) -> Scalar:
-    return excess <= roundings * epsilon(size) * (
-        size + model.skeleton.num_regions.astype(size.dtype)
-    )
+def _is_rounding(excess: Scalar, model: Model, magnitude: Scalar, roundings: int) -> Scalar:
+    """Whether the excess is within so many roundings of the magnitude, plus 1 for each term."""
+    scale = magnitude + model.skeleton.num_regions.astype(magnitude.dtype)
+    return excess <= roundings * epsilon(magnitude) * scale
 
 
 def _scored(model: Model, centred: Model, best: Best) -> Decoding:
-    """Neither an offset nor a huge score that no labelling can reach may loosen the proof."""
-    size = _size(model, best.labels)
-    least = jnp.minimum(size, _size(centred, best.labels))
-    optimal = best.is_tight & _is_rounding(best.excess, model, least, PROOF_ROUNDINGS)
-    return _concluded(best, model.score(best.labels), size + model.offset_size, optimal)
+    """Score the labelling on the model as given, and decide whether it is proved optimal."""
+    # The tolerance follows the smaller magnitude. An offset enlarges it in the given model, and a
+    # huge score that no labelling can reach does so in the centred one.
+    magnitude = _magnitude(model, best.labels)
+    smaller = jnp.minimum(magnitude, _magnitude(centred, best.labels))
+    optimal = best.is_tight & _is_rounding(best.excess, model, smaller, PROOF_ROUNDINGS)
+    return _as_decoding(best, model.score(best.labels), magnitude + model.offset_size, optimal)
 
 
 def _scored_within_bounds(problem: Problem, centred: Model, best: Best) -> Decoding:
-    """A labelling that misses the bounds of `Shares` is moved within them, or is no answer."""
+    """Score the labelling, after changing it if need be to meet the bounds of any `Shares`.
+
+    A labelling that had to be changed loses its proof. If it still misses, it gets NO_LABELLING.
+    """
     if (bounds := lax.stop_gradient(problem.bounds)) is None:
         return _scored(problem.model, centred, best)
     excess = jnp.where(misses_bounds(bounds, best.labels), jnp.inf, best.excess)
@@ -116,26 +135,36 @@ def _scored_within_bounds(problem: Problem, centred: Model, best: Best) -> Decod
     return replace(result, status=status)
 
 
-def _summed_out(algorithm: Algorithm, problem: Problem, hidden: PerNode, best: Best) -> Decoding:
-    """The outputs' score is the value with them clamped, which on a loop is itself an estimate."""
+def _scored_with_hidden(
+    algorithm: Algorithm, problem: Problem, hidden: PerNode, best: Best
+) -> Decoding:
+    """Score a labelling for marginal MAP: clamp the outputs, and sum out the hidden variables."""
     model, labels = problem.model, jnp.where(hidden, -1, best.labels)
     clamps = one_hot_scores(jnp.where(model.skeleton.is_variable, labels, -1), model.nodes)
     clamped = algorithm.prepare(problem._replace(model=model.with_nodes(model.nodes + clamps)))
     score = algorithm.evaluate(clamped).value
     excess = jnp.maximum(best.bound - lax.stop_gradient(score), 0)
-    size = abs(finite(score - clamped.model.scores.constant))
-    optimal = _is_rounding(excess, model, size, GAP_ROUNDINGS) & (not algorithm.keeps_messages)
-    return _concluded(best._replace(labels=labels, excess=excess), score, abs(score), optimal)
+    magnitude = abs(finite(score - clamped.model.scores.constant))
+    # Message passing only estimates that score, and so proves nothing.
+    is_exact = not algorithm.keeps_messages
+    optimal = _is_rounding(excess, model, magnitude, GAP_ROUNDINGS) & is_exact
+    return _as_decoding(best._replace(labels=labels, excess=excess), score, abs(score), optimal)
 
 
 def _marginal_map(algorithm: Algorithm, problem: Problem, hidden: PerNode) -> Best:
-    model, everything = problem.model, algorithm.solve(problem)
-    bound = algorithm.bound(model, everything, algorithm.beliefs(model, everything))
-    warm = problem._replace(start=everything.messages)
-    solution, beliefs = sharpen(algorithm, warm, jnp.zeros_like(bound), hidden)
+    """Approximately the best outputs, with the hidden variables summed out."""
+    # ln Z, which sums over the outputs too, is an upper bound on the score of any of them.
+    model, all_summed = problem.model, algorithm.solve(problem)
+    bound = algorithm.bound(model, all_summed, algorithm.beliefs(model, all_summed))
+    # Solve again with the outputs at temperature 0, and the hidden variables still at 1.
+    warm_start = problem._replace(start=all_summed.messages)
+    solution, beliefs = solve_with_two_temperatures(
+        algorithm, warm_start, jnp.zeros_like(bound), hidden
+    )
+    # The outputs' best states may tie, so a joint labelling chooses consistently among them.
     is_likely = hidden[:, None] | (beliefs >= LIKELY * beliefs.max(1, keepdims=True))
-    narrowed = model.with_nodes(jnp.where(is_likely, model.nodes, -jnp.inf))
-    best = algorithm.best(algorithm.prepare(problem._replace(model=narrowed)))
+    restricted = model.with_nodes(jnp.where(is_likely, model.nodes, -jnp.inf))
+    best = algorithm.best(algorithm.prepare(problem._replace(model=restricted)))
     return best._replace(bound=bound, converged=solution.converged, preference=beliefs)
 
 
@@ -143,60 +172,68 @@ def _marginal_map(algorithm: Algorithm, problem: Problem, hidden: PerNode) -> Be
 def _decode(
     algorithm: Algorithm, problem: Problem, prepared: Problem, hidden: PerNode | None
 ) -> tuple[Decoding, Best]:
+    """Find labels on the centred, `prepared` problem, and score them on the original one."""
     fixed = lax.stop_gradient(prepared)
     if hidden is None:
-        return _scored_within_bounds(problem, fixed.model, best := algorithm.best(fixed)), best
+        best = algorithm.best(fixed)
+        return _scored_within_bounds(problem, fixed.model, best), best
     best = _marginal_map(algorithm, fixed, hidden)
-    return _summed_out(algorithm, problem, hidden, best), best
+    return _scored_with_hidden(algorithm, problem, hidden, best), best
 
 
 @quick_jit("algorithm")
 def _polish(
     algorithm: Algorithm, problem: Problem, hidden: PerNode | None, found: Best
 ) -> Decoding:
-    """Improve and score labels that the search found."""
+    """Improve the feasible labels that backtracking found, a variable at a time, and score them."""
     centred = problem.model.centred()
     labels = rounding.improve(centred, found.labels)
     excess = found.bound - problem.model.score(labels)
-    is_tight = _is_rounding(excess, centred, _size(centred, labels), GAP_ROUNDINGS)
+    is_tight = _is_rounding(excess, centred, _magnitude(centred, labels), GAP_ROUNDINGS)
     best = found._replace(
         labels=labels, excess=excess, is_tight=is_tight, converged=jnp.array(True)
     )
     if hidden is None:
         return _scored_within_bounds(problem, centred, best)
-    return _summed_out(algorithm, problem, hidden, best)
+    return _scored_with_hidden(algorithm, problem, hidden, best)
 
 
 def decoding(
     graph: Graph,
     potentials: Checked,
-    evidence: HostOrDevice,
+    evidence: CheckedLabel,
     settings: Settings,
     hidden: HostOrDevice,
     repairs: bool = True,
 ) -> Decoding:
-    """With concrete arguments it `repairs` a labelling that breaks a constraint, by search."""
-    if hidden is not None:
-        potentials, hidden = with_narrow_tables(graph, potentials), hidden_nodes(graph, hidden)
+    """`decode` for checked arguments, by the one algorithm that the settings choose.
+
+    If `repairs` is set and the arguments are concrete, a labelling that breaks a hard constraint is
+    repaired by backtracking on the host.
+    """
+    if hidden is not None:  # marginal MAP adds to the factors' scores, so it needs dense tables
+        potentials, hidden = with_low_arity_tables(graph, potentials), hidden_nodes(graph, hidden)
     algorithm, problem = settings.pose(graph, potentials, evidence)
     if algorithm == BlockDescent() and hidden is None and graph.lattice:
-        algorithm = Wavefront.on(graph)
+        algorithm = Wavefront.on(graph)  # message passing that is specialised to regular grids
     result, best = to_host(_decode(algorithm, problem, algorithm.prepare(problem), hidden))
-    # Rounding may have broken a hard constraint, or paid a penalty that stands for one.
+    # A gap this large suggests that rounding the beliefs broke a hard constraint, or paid a penalty
+    # that stands for one. `best.penalty` is the cost from which a score counted as forbidden.
     if repairs and is_concrete(result) and result.bound - result.score >= best.penalty / 2:
         tables = Tables.of(graph, merge_potentials(graph, potentials, evidence))
-        outcome = find_feasible(tables, resize(best.preference, tables.unary.shape), best.penalty)
-        if outcome.labels is not None:
-            found = best._replace(labels=resize(outcome.labels, best.labels.shape))
-            result = to_host(_polish(algorithm, problem, hidden, found))
-        elif outcome.is_proof and best.penalty == np.inf:
+        preference = resize(best.preference, tables.unary.shape)  # without the padding
+        found = find_feasible(tables, preference, best.penalty)
+        if found.labels is not None:
+            repaired = best._replace(labels=resize(found.labels, best.labels.shape))
+            result = to_host(_polish(algorithm, problem, hidden, repaired))
+        elif found.is_proof and best.penalty == np.inf:  # the -inf scores alone forbid everything
             result = replace(result, bound=result.score, status=np.int32(Status.INFEASIBLE))
     status = worst(result.status, settings.status(graph, potentials, evidence))
     labels = result.labels[: graph.num_variables]
     labels = namespace(labels, graph).where(graph.num_states > 0, labels, -1)
-    score, bound = poison(status, (result.score, result.bound))
+    score, bound = nan_on_bad_input(status, (result.score, result.bound))
     optimal = result.optimal & (status == Status.OK.value)
-    # Neither summing some variables out nor meeting bounds on shares is done exactly.
+    # With hidden variables or `Shares` even an exact algorithm approximates, unless it has a proof.
     is_plain = hidden is None and problem.bounds is None
     is_exact = (optimal | is_plain) & settings.is_exact
     return Decoding(labels, score, bound, optimal, status, algorithm.name, is_exact)

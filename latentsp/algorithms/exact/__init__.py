@@ -1,0 +1,1 @@
+"""Exact answers: chains, forests and junction trees in JAX, and bucket elimination in NumPy."""

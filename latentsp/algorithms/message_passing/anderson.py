@@ -1,0 +1,121 @@
+"""Anderson acceleration of the messages' fixed point.
+
+A *mismatch* is a factor's marginal less a node's belief. Near the fixed point the mismatches are
+about linear in the messages. So the last few *moves* of the messages, and the *changes* that they
+made to the mismatches, tell which combination of those moves removes the mismatches.
+
+This is the method's type I (Fang and Saad, 2009), which makes the remaining mismatches orthogonal
+to the moves. Where the mismatches are the gradient of a convex dual, that is Newton's step within
+the moves' span. Type II, which minimises their norm, stalls where the dual is nearly flat.
+
+The last axis of every array holds the *lanes*, which are examples and never mix.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from latentsp.core import loops
+from latentsp.core.axes import PerLane, Scalar
+from latentsp.core.numerics import summed
+
+
+class History(NamedTuple):
+    """A ring buffer of the last few moves. Each is from one check of convergence to the next."""
+
+    moves: Array  # (depth, entries, lanes) of the messages
+    changes: Array  # (depth, entries, lanes) that each move made to the mismatches
+    # (depth, depth + 1, lanes) the dot product of each move with each change, and in the last
+    # column with the newest mismatches. This is the augmented matrix of the equations to solve.
+    products: Array
+    is_valid: Array  # (depth, lanes) the places in the ring that hold a usable move
+    added: Scalar  # the number of moves so far, including those that were overwritten
+
+
+def _gauss_jordan(system: Array) -> Array:
+    """Solve (n, n + 1, lanes) augmented equations, with the diagonal entries as the pivots."""
+    rows = np.arange(len(system), dtype=np.int32)[:, None, None]
+
+    def eliminate(k: Scalar, system: Array) -> Array:
+        column = lax.dynamic_slice_in_dim(system, k, 1, 1, allow_negative_indices=False)
+        row = lax.dynamic_slice_in_dim(system, k, 1, allow_negative_indices=False)
+        pivot = lax.dynamic_slice_in_dim(column, k, 1, allow_negative_indices=False)
+        return jnp.where(rows == k, row / pivot, system - column * (row / pivot))
+
+    return loops.fori_loop(np.int32(0), np.int32(len(system)), eliminate, system)[:, -1]
+
+
+def _dots(rows: Array, vector: Array) -> Array:
+    """The (depth, lanes) dot products of (depth, entries, lanes) rows with one vector a lane."""
+    if vector.shape[-1] == 1:
+        return jnp.dot(rows[..., 0], vector[:, 0], precision="highest")[:, None]
+    return summed(rows * vector[None])[:, 0]
+
+
+@dataclass(frozen=True)
+class Anderson:
+    """Extrapolate from the last few iterates.
+
+    Attributes:
+        depth: how many moves to keep. Each takes two copies of the messages. 0 turns it off.
+        ridge: added to the diagonal of the equations, relative to it. It bounds the extrapolation
+            when the moves are nearly parallel, or are mostly rounding.
+        max_entries: the most numbers in one example's history. A larger model gets a smaller depth.
+    """
+
+    depth: int = 5
+    ridge: float = 0.03
+    max_entries: int = 2**26
+
+    def init(self, like: Array) -> History | None:
+        """An empty history for (entries, lanes) vectors, or None if not even one move fits."""
+        entries, lanes = like.shape
+        if not (depth := min(self.depth, self.max_entries // (2 * entries))):
+            return None
+        rows = jnp.zeros((depth, entries, lanes), like.dtype)
+        products = jnp.zeros((depth, depth + 1, lanes), like.dtype)
+        none_valid = products[:, 0] > 0
+        return History(rows, rows, products, none_valid, jnp.int32(0))
+
+    def update(
+        self, history: History, move: Array, change: Array, mismatches: Array, restarts: PerLane
+    ) -> History:
+        """Add the newest move of the messages, and the `change` that led to these `mismatches`.
+
+        The lanes in which `restarts` is set forget this move and all earlier ones.
+        """
+        depth = len(history.moves)
+        place = history.added % depth
+        moves, changes = (
+            lax.dynamic_update_index_in_dim(ring, x, place, 0, allow_negative_indices=False)
+            for ring, x in ((history.moves, move), (history.changes, change))
+        )
+        is_new = (np.arange(depth, dtype=np.int32) == place)[:, None]
+        right_side = _dots(moves, mismatches)
+        # The change is the new mismatches less the old, so an older move's product with it is the
+        # difference of two known products. That saves one pass over the history.
+        new_column = right_side - history.products[:, -1]
+        matrix = jnp.where(is_new[None], new_column[:, None], history.products[:, :-1])
+        matrix = jnp.where(is_new[:, None], _dots(changes, move)[None], matrix)  # the new row
+        products = jnp.concatenate([matrix, right_side[:, None]], 1)
+        is_valid = (history.is_valid | is_new) & ~restarts[None]
+        return History(moves, changes, products, is_valid, history.added + 1)
+
+    def extrapolation(self, history: History) -> tuple[Array, PerLane]:
+        """What to add to the newest messages, and the lanes in which that is not zero."""
+        products, is_valid = history.products, history.is_valid
+        is_diagonal = np.eye(len(products), len(products) + 1)[..., None] > 0
+        in_use = is_valid[:, None] & jnp.append(is_valid, jnp.ones_like(is_valid[:1]), 0)[None]
+        system = jnp.where(is_diagonal, products + self.ridge * abs(products), products)
+        # An unused place gets the identity's row and column, and so a weight of 0.
+        weights = _gauss_jordan(jnp.where(in_use, system, is_diagonal.astype(system.dtype)))
+        # Accept only a step that goes against the mismatches, as a descent step does. One that goes
+        # along them would lead to a fixed point that repels the sweeps.
+        descent = summed(weights * jnp.where(is_valid, products[:, -1], 0), 0)[0]
+        helps = (descent > 0) & (descent < jnp.inf)
+        weights = jnp.where(helps[None], -weights, 0)
+        step = sum(weight[None] * move for weight, move in zip(weights, history.moves, strict=True))
+        return step, helps  # type: ignore[return-value]

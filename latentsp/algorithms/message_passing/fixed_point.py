@@ -1,0 +1,319 @@
+"""Sweep until the messages converge, with damping, extrapolation and cooling.
+
+The loop runs in *blocks*: a few sweeps, and then a measurement of the value and the *mismatches*,
+which are the factors' marginals less the nodes' beliefs. The residual is the largest mismatch.
+
+A block that began from extrapolated messages is undone if it made things worse: if it raised a
+convex dual, or, where the dual is not convex, if it enlarged the mismatches. So with positive
+counting numbers the value never rises. A block in which probabilities may have underflowed is
+undone too, and logarithms then take over.
+
+The last axis of every array holds the *lanes*: examples that share the graph. All lanes sweep
+together, but each keeps or undoes a block, and stops, for itself.
+
+A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
+
+`lam` holds λ, the messages from variables to factors.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from latentsp.algorithms.message_passing.anderson import Anderson, History
+from latentsp.algorithms.message_passing.cooling import Cooling
+from latentsp.algorithms.message_passing.plan import Plan
+from latentsp.algorithms.message_passing.sweeps import Measurements, sweep_and_measure
+from latentsp.algorithms.message_passing.updates import Arithmetic, SweepOptions
+from latentsp.algorithms.solver import Solver
+from latentsp.core import loops
+from latentsp.core.axes import PerLane, Scalar, Stored
+from latentsp.core.lanes import any_in_batch, lane_max
+from latentsp.core.numerics import epsilon
+from latentsp.core.pytree import select
+from latentsp.core.semirings import finite
+
+# The sweeps in a block. A longer block spends less on measuring, and notices convergence later.
+# Each length is odd, so that an oscillation from one sweep to the next shows.
+BLOCK = 5  # at first
+EXTRAPOLATED_BLOCK = 3  # once each block starts with an extrapolation
+FIXED_BUDGET_BLOCK = 25  # if there is no tolerance to stop at
+# Weakly coupled models converge within these numbers of sweeps, and are spared both remedies.
+SWEEPS_BEFORE_EXTRAPOLATION = 20
+SWEEPS_BEFORE_COOLING = 15
+MAX_GROWTH = 1.5  # a block is worse if it multiplies the mismatches' norm by more than this
+# The fraction of each update that is taken where negative counting numbers make it overshoot. The
+# step size is multiplied by this again whenever plain sweeps make things worse.
+DAMPING = 0.8
+# Damping only slows a weakly coupled model, so a cold start goes without it while both these hold:
+WEAK_RESIDUAL = 0.05  # the residual is below this
+WEAK_RATE = 0.33  # each block shrinks the mismatches' norm to less than this fraction
+
+
+class Task(NamedTuple):
+    """What stays the same throughout the loop."""
+
+    plan: Plan
+    solver: Solver
+    span: PerLane  # the mean range of a factor's scores, leaving out penalties
+    total_span: PerLane  # that times the number of regions: the scale of the value's rounding
+    stop_below: PerLane  # a value at or below this ends the run
+    max_arity: int  # the most variables of one factor that are updated together; at least 2
+    accelerator: Anderson
+
+
+class FixedPoint(NamedTuple):
+    """The messages after the last block that was kept, and what was measured from them."""
+
+    lam: Stored
+    log_beliefs: Array  # (steps, members, states, lanes)
+    temperature: PerLane  # of the beliefs; above the model's while cooling is under way
+    value: PerLane
+    converged: PerLane
+    sweeps: PerLane
+
+
+class _Baseline(NamedTuple):
+    """The measurements of the last block that was kept, with which the next is compared."""
+
+    value: PerLane  # at that block's temperature
+    squared_mismatch: PerLane
+    mismatches: Array | None  # (entries, lanes), if they are needed for extrapolation
+
+
+class _BlockState(NamedTuple):
+    """What the loop carries from one block to the next."""
+
+    sweeps: Scalar
+    needs_logs: Scalar  # probabilities have failed once, and are not tried again
+    is_closed: Scalar  # the closing block, which measures the dual at temperature 0, is done
+    point: FixedPoint
+    baseline: _Baseline
+    history: History | None  # for extrapolation; None if that is turned off
+    step_size: PerLane
+    cooling: Cooling
+
+
+def converge(task: Task, lam: Stored, is_active: PerLane) -> FixedPoint:
+    """Sweep from `lam` until each active lane converges or runs out of sweeps.
+
+    The other lanes keep their messages.
+    """
+
+    def is_unfinished(state: _BlockState) -> Scalar:
+        must_close = _was_cooled_towards_zero(task, state) & ~state.is_closed
+        return any_in_batch(_is_running(task, state) | must_close)
+
+    start = _initial_state(task, lam, is_active)
+    return loops.while_loop(is_unfinished, lambda state: _block(task, state), start).point
+
+
+def _initial_state(task: Task, lam: Stored, is_active: PerLane) -> _BlockState:
+    plan, zeros, false = task.plan, jnp.zeros_like(lam[0, 0]), jnp.array(False)
+    log_beliefs = Measurements.zeros(plan, lam).log_beliefs
+    temperature, infinity = zeros + plan.temperature, zeros + jnp.inf
+    # A lane that is not active counts as converged from the start, so no block changes it.
+    point = FixedPoint(lam, log_beliefs, temperature, infinity, ~is_active, zeros.astype(jnp.int32))
+    is_cold_start = lane_max(abs(finite(lam))) == 0
+    mismatches = jnp.zeros_like(_flat(lam[:-1]))  # the last row of `lam` is padding
+    history = task.accelerator.init(mismatches) if mismatches.size else None
+    baseline = _Baseline(infinity, infinity, None if history is None else mismatches)
+    step_size = jnp.where(is_cold_start | plan.is_convex, 1, zeros + DAMPING)
+    # Raising the temperature would spoil a warm start, so that is done only on the way to 0.
+    cooling = Cooling(temperature, may_begin=is_cold_start | (temperature == 0))
+    return _BlockState(jnp.int32(0), false, false, point, baseline, history, step_size, cooling)
+
+
+def _block(task: Task, state: _BlockState) -> _BlockState:
+    """Extrapolate, take some sweeps, measure, and keep or undo the result.
+
+    Cooling towards temperature 0 stops a little above it. So once no lane is running, a closing
+    block of no sweeps measures the dual at 0 itself.
+    """
+    is_running = _is_running(task, state)
+    is_closing = ~any_in_batch(is_running)
+    length = jnp.where(is_closing, 0, _block_length(task, state.sweeps))
+    temperature = jnp.where(is_running, state.cooling.temperature, task.plan.temperature)
+    arithmetic = _quickest_arithmetic(task.plan, temperature, state.needs_logs)
+    # Extrapolation needs mismatches that are smooth in the messages, which they are not at
+    # temperature 0, and a history that was recorded at the present temperature.
+    may_extrapolate = is_running & (temperature > 0) & (temperature == state.point.temperature)
+    start, was_extrapolated = _extrapolated(task, state, may_extrapolate)
+    options = SweepOptions(temperature, arithmetic, state.step_size)
+    lam, measured = sweep_and_measure(task.plan, options, length, start, state.history is not None)
+    sweeps = state.sweeps + length
+
+    # After an underflow in any lane, the whole block is discarded and its sweeps are not counted.
+    used_probabilities = arithmetic == Arithmetic.PROBABILITIES.value
+    underflowed = used_probabilities & any_in_batch(is_running & measured.needs_logs)
+    is_usable = is_running & ~underflowed
+    state = _kept_or_undone(task, state, lam, measured, sweeps, is_usable, was_extrapolated)
+    is_dual_at_zero = is_closing & _was_cooled_towards_zero(task, state)
+    value = state.point.value
+    value = jnp.where(is_dual_at_zero, jnp.minimum(value, measured.value), value)
+    return state._replace(
+        sweeps=jnp.where(underflowed, state.sweeps, sweeps),
+        needs_logs=state.needs_logs | underflowed,
+        is_closed=is_closing,
+        point=state.point._replace(value=value),
+    )
+
+
+def _kept_or_undone(
+    task: Task,
+    state: _BlockState,
+    lam: Stored,
+    measured: Measurements,
+    sweeps: Scalar,
+    is_usable: PerLane,
+    was_extrapolated: PerLane,
+) -> _BlockState:
+    """The state after a block that gave `lam`. Only lanes that are `is_usable` can keep it."""
+    plan, old, temperature = task.plan, state.point, state.cooling.temperature
+    is_comparable = is_usable & (temperature == old.temperature) & (state.sweeps > 0)
+    is_worse = is_comparable & _is_worse(task, state.baseline, measured)
+    cooling, converged = _cooled(task, state, measured, sweeps)
+    # Plain sweeps can raise a convex dual only if they update several variables of one factor at
+    # once, as they do in a high-arity factor. Such a rise is undone, like a poor extrapolation.
+    updates_overlap = plan.is_convex & (task.max_arity > 2)
+    is_kept = is_usable & (converged | ~is_worse | ~(was_extrapolated | updates_overlap))
+    overshoots = is_worse & ~was_extrapolated & (updates_overlap | ~plan.is_convex)
+    step_size = _next_step_size(task, state, measured, overshoots)
+
+    # A convex dual bounds the value at any lower temperature too, so the least one seen is best.
+    value = jnp.where(plan.is_convex, jnp.minimum(old.value, measured.value), measured.value)
+    new = FixedPoint(lam, measured.log_beliefs, temperature, value, converged, old.sweeps)
+    mismatches = None if measured.mismatches is None else _flat(measured.mismatches)
+    baseline = _Baseline(measured.value, measured.squared_mismatch, mismatches)
+    history = _updated_history(task, state, lam, mismatches, restarts=is_worse | ~is_comparable)
+    point, baseline, cooling = select(
+        is_kept, (new, baseline, cooling), (old, state.baseline, state.cooling)
+    )
+    point = point._replace(sweeps=jnp.where(is_usable, sweeps, old.sweeps))
+    return state._replace(
+        point=point, baseline=baseline, history=history, step_size=step_size, cooling=cooling
+    )
+
+
+def _is_worse(task: Task, baseline: _Baseline, measured: Measurements) -> PerLane:
+    """Whether a convex dual rose by more than rounding, or else the mismatches grew too much.
+
+    The comparisons are negated so that NaN counts as worse.
+    """
+    rounding = 4 * epsilon(measured.summaries) * (abs(measured.value) + task.total_span)
+    return jnp.where(
+        task.plan.is_convex,
+        ~(measured.value <= baseline.value + rounding),
+        ~(measured.squared_mismatch <= MAX_GROWTH**2 * baseline.squared_mismatch),
+    )
+
+
+def _next_step_size(
+    task: Task, state: _BlockState, measured: Measurements, overshoots: PerLane
+) -> PerLane:
+    """Damp a strongly coupled model whose dual is not convex, and damp more after an overshoot.
+
+    The step size stays at least 1 / `max_arity`, which averages the updates within one factor.
+    """
+    is_weakly_coupled = (measured.residual < WEAK_RESIDUAL) & (
+        measured.squared_mismatch < WEAK_RATE**2 * state.baseline.squared_mismatch
+    )
+    limit = jnp.where(task.plan.is_convex | is_weakly_coupled, 1, DAMPING)
+    step_size = jnp.minimum(state.step_size, limit)
+    return jnp.maximum(step_size * jnp.where(overshoots, DAMPING, 1), 1 / task.max_arity)
+
+
+def _cooled(
+    task: Task, state: _BlockState, measured: Measurements, sweeps: Scalar
+) -> tuple[Cooling, PerLane]:
+    """The next block's temperature, and whether the run has converged or may be given up."""
+    target, tolerance = task.plan.temperature, task.solver.tolerance
+    # Slow progress starts the cooling. Above temperature 0 it shows in a residual that is still
+    # large. At 0 it shows in a value that has almost stopped falling.
+    decrease = state.baseline.value - measured.value
+    has_stalled = decrease <= tolerance * jnp.maximum(task.span, abs(measured.value) / 10)
+    is_slow = jnp.where(
+        target > 0,
+        (sweeps >= SWEEPS_BEFORE_COOLING) & (measured.residual**2 > tolerance),
+        has_stalled,
+    )
+    cooling, converged = state.cooling.after(
+        target, task.span, tolerance, measured.residual, is_slow
+    )
+    return cooling, converged | (measured.value <= task.stop_below)
+
+
+def _extrapolated(
+    task: Task, state: _BlockState, may_extrapolate: PerLane
+) -> tuple[Stored, PerLane]:
+    """The messages from which the next block starts, and the lanes in which they were moved."""
+    lam, history = state.point.lam, state.history
+
+    def unchanged() -> tuple[Stored, PerLane]:
+        return lam, jnp.zeros_like(may_extrapolate)
+
+    if history is None:
+        return unchanged()
+    history = history._replace(is_valid=history.is_valid & may_extrapolate[None])
+
+    def moved() -> tuple[Stored, PerLane]:
+        step, is_moved = task.accelerator.extrapolation(history)
+        step = step.reshape(-1, *lam.shape[1:])
+        return lam + jnp.pad(step, ((0, 1), (0, 0), (0, 0))), is_moved  # the last row stays 0
+
+    return loops.cond(any_in_batch(history.is_valid), moved, unchanged)
+
+
+def _updated_history(
+    task: Task, state: _BlockState, lam: Stored, mismatches: Array | None, restarts: PerLane
+) -> History | None:
+    """Record how a block moved the messages and the mismatches, for later extrapolations."""
+    old_mismatches = state.baseline.mismatches
+    if state.history is None or mismatches is None or old_mismatches is None:
+        return None
+
+    def with_this_block(history: History) -> History:
+        old, new = _flat(state.point.lam[:-1]), _flat(lam[:-1])
+        # The huge messages of states that a penalty rules out would swamp all the others.
+        is_ordinary = jnp.maximum(abs(old), abs(new)) < task.plan.ordinary_limit[None]
+        move = jnp.where(is_ordinary, new - old, 0)
+        change = mismatches - old_mismatches
+        return task.accelerator.update(history, move, change, mismatches, restarts)
+
+    can_extrapolate = any_in_batch((state.cooling.temperature > 0) & (task.solver.tolerance > 0))
+    is_due = state.sweeps >= SWEEPS_BEFORE_EXTRAPOLATION - BLOCK  # the next block needs one move
+    return loops.if_so(can_extrapolate & is_due, with_this_block, state.history)
+
+
+def _block_length(task: Task, sweeps: Scalar) -> Scalar:
+    """The sweeps in the next block: one number for all lanes, within each running lane's budget."""
+    solver = task.solver
+    extrapolates = (sweeps >= SWEEPS_BEFORE_EXTRAPOLATION) & (task.plan.temperature > 0)
+    length = jnp.where(extrapolates, EXTRAPOLATED_BLOCK, BLOCK)
+    length = jnp.where(solver.tolerance > 0, length, FIXED_BUDGET_BLOCK).astype(sweeps.dtype)
+    remaining = solver.max_sweeps - sweeps
+    return jnp.where(remaining > 0, jnp.minimum(remaining, length), length).min()
+
+
+def _quickest_arithmetic(plan: Plan, temperature: PerLane, needs_logs: Scalar) -> Scalar:
+    """The quickest `Arithmetic` that is right for every example of the batch."""
+    # The plan's tables were exponentiated at the plan's temperature, and serve no other.
+    needs_logs |= any_in_batch((temperature != plan.temperature) | (temperature == 0))
+    above_zero = jnp.where(needs_logs, Arithmetic.LOGS.value, Arithmetic.PROBABILITIES.value)
+    return jnp.where(any_in_batch(temperature > 0), above_zero, Arithmetic.MAXIMA.value)
+
+
+def _is_running(task: Task, state: _BlockState) -> PerLane:
+    point = state.point
+    return ~point.converged & ~jnp.isnan(point.value) & (state.sweeps < task.solver.max_sweeps)
+
+
+def _was_cooled_towards_zero(task: Task, state: _BlockState) -> PerLane:
+    """Whether the model's temperature is 0, but the messages belong to a higher one."""
+    return (task.plan.temperature == 0) & (state.point.temperature > 0)
+
+
+def _flat(x: Array) -> Array:
+    """Reshape to (entries, lanes)."""
+    return x.reshape(-1, x.shape[-1])

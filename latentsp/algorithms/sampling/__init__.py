@@ -1,0 +1,1 @@
+"""Drawing labellings, and estimating the true marginals from many draws."""

@@ -1,0 +1,1 @@
+"""Methods that look for the best labelling on the host, and improve one common incumbent."""

@@ -1,0 +1,1 @@
+"""Meeting bounds on the share of the variables that is in each state."""

@@ -1,0 +1,1 @@
+"""Read X: from arrays, frames, sparse matrices or dicts to one matrix of features."""

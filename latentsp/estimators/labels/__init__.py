@@ -1,0 +1,1 @@
+"""Read y: from labels in every form that users give to the labels that `train` takes."""

@@ -1,0 +1,1 @@
+"""What `BayesianNetwork` is built on: reading frames with missing cells, and EM."""

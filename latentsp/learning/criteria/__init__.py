@@ -1,0 +1,1 @@
+"""Training criteria. Each is a loss for one example; base.py says what a criterion must supply."""

@@ -1,0 +1,1 @@
+"""The objective and its gradient, summed over examples wherever they come from."""

@@ -1,0 +1,1 @@
+"""The weight step: optax's update, the default optimizers, and when to stop."""
