@@ -5,6 +5,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import latentsp as lsp
+from latentsp.graphs.list_scheduling import with_even_steps
 from latentsp.graphs.schedule import schedule_of
 
 
@@ -68,6 +69,31 @@ def test_pairwise_tree_weights_come_from_spanning_trees():
 def test_two_triples_that_share_two_variables_are_a_cycle():
     assert not lsp.factor_graph([2] * 4, {"t": [(0, 1, 2), (1, 2, 3)]}).is_forest
     assert lsp.factor_graph([2] * 5, {"t": [(0, 1, 2), (2, 3, 4)]}).is_forest
+
+
+def steps_of(graph):
+    schedule = graph.skeleton.schedule
+    return schedule.places // schedule.members.shape[1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_even_steps_keep_the_order_within_every_factor_with_less_padding(seed):
+    rng = np.random.default_rng(seed)
+    build = lsp.region_graph if seed % 3 == 0 else lsp.factor_graph
+
+    def draw(size):
+        def scopes(count, arity):
+            return np.array([rng.choice(size, arity, replace=False) for _ in range(count)])
+
+        return build(np.full(size, 3), {"pairs": scopes(2 * size, 2), "triples": scopes(20, 3)})
+
+    padded = lsp.pad_graphs(map(draw, rng.integers(40, 120, 6)))
+    for before, after in zip(padded, with_even_steps(padded), strict=True):
+        assert after.skeleton.schedule.owners.size < before.skeleton.schedule.owners.size
+        for family in before.skeleton.families:
+            for nodes in family.children[family.is_real]:
+                old, new = (steps_of(graph)[nodes[nodes >= 0]] for graph in (before, after))
+                assert np.array_equal(np.sign(old[:, None] - old), np.sign(new[:, None] - new))
 
 
 def test_a_hub_with_a_long_tail_costs_what_its_edges_cost():

@@ -21,6 +21,7 @@ from latentsp.core.sizes import power_of_two
 from latentsp.data.batches import Batch, Bucket, ModelInputs
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
+from latentsp.graphs.list_scheduling import with_even_steps
 from latentsp.graphs.padding import pad_graphs
 from latentsp.model.evidence import CheckedLabel, is_plain, pad_labels
 
@@ -160,6 +161,6 @@ def _bucket(by_shape: list[SameShape], weights: HostOrDevice, pad_inputs: bool) 
     spare = min(len(examples), power_of_two(len(padded))) - len(padded)
     graphs, is_stacked = padded[0], len(padded) > 1
     if is_stacked:
-        graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded)
+        graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *with_even_steps(padded))
     sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
     return Bucket(graphs, sizes, tuple(batches), is_stacked, all(map(_is_complete, examples)))

@@ -41,6 +41,7 @@ from latentsp.graphs.schedule import (
     assign_steps,
     assign_steps_within,
     make_schedule,
+    with_schedules,
 )
 from latentsp.graphs.skeleton import Skeleton, Walk
 from latentsp.graphs.width import find_order
@@ -185,16 +186,6 @@ def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skel
     ]
 
 
-def _with_schedules(skeletons: list[Skeleton], states: int) -> list[Skeleton]:
-    """Give the skeletons of loopy graphs their sweeps, all padded to the largest sizes needed."""
-    assignments, needed = zip(*(assign_steps(s, states) for s in skeletons), strict=True)
-    sizes = jax.tree.map(lambda *sizes: max(sizes), *needed)
-    return [
-        replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
-        for skeleton, assignment in zip(skeletons, assignments, strict=True)
-    ]
-
-
 def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
     """Give skeletons of one shape to graphs whose other arrays already have one shape."""
     families = choose_families(graphs[0])
@@ -206,7 +197,8 @@ def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
     if graphs[0].is_forest:
         skeletons = _with_walks(graphs, skeletons)
     elif not graphs[0].is_junction_tree:  # a junction tree is never swept
-        skeletons = _with_schedules(skeletons, graphs[0].node_states)
+        assignments = [assign_steps(skeleton, graphs[0].node_states) for skeleton in skeletons]
+        skeletons = with_schedules(skeletons, assignments)
     pairs = zip(graphs, skeletons, strict=True)
     return with_cliques([replace(graph, skeleton=skeleton) for graph, skeleton in pairs])
 
@@ -295,7 +287,8 @@ def _padded_loopy(graph: Graph) -> Skeleton:
     """
     unpadded = graph.skeleton
     steps = _padded_steps(1 + int(unpadded.colours.max(initial=0)))
-    assignment, needed = assign_steps(unpadded, graph.node_states, steps)
+    assignment = assign_steps(unpadded, graph.node_states, steps)
+    needed = assignment.sizes
     needed_widths, widths, num_factors = iter(needed.widths), [], []
     for family in unpadded.families:
         if family.form.ports == ((0, 1),):

@@ -24,9 +24,11 @@ In a region graph, an *inner region* is a set of variables that lies inside a fa
 messages as a variable does.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from latentsp.core.arrays import namespace, set_at, take
@@ -63,13 +65,19 @@ class StepAssignment(NamedTuple):
     node_columns: HostOrDevice  # (nodes,) among the members of the step
     slot_columns: list[HostOrDevice]  # for each port, (factors, its positions), within the port
 
+    @property
+    def sizes(self) -> ScheduleSizes:
+        """The smallest tables that hold this assignment."""
+        steps, members, *widths = (int(x.max(initial=0)) + 1 for x in jax.tree.leaves(self))
+        return ScheduleSizes(steps, members, tuple(widths))
+
 
 def _nodes_by_port(skeleton: Skeleton) -> list[HostOrDevice]:
     """For each port, (factors, the port's positions): the node of each slot, or -1 for none."""
     return [f.children[:, np.array(port)] for f in skeleton.families for port in f.form.ports]
 
 
-def _assign_columns(skeleton: Skeleton, steps: np.ndarray) -> StepAssignment:
+def assign_columns(skeleton: Skeleton, steps: np.ndarray) -> StepAssignment:
     """Given each node's step, number the nodes of each step from 0, and each port's slots too."""
     slot_columns = []
     for nodes in _nodes_by_port(skeleton):
@@ -102,10 +110,8 @@ def _steps_per_colour(
     return steps[costs.argmin()]
 
 
-def assign_steps(
-    skeleton: Skeleton, states: int, num_steps: int | None = None
-) -> tuple[StepAssignment, ScheduleSizes]:
-    """Cut each colour into steps of about equal work. Also returns the sizes that this needs.
+def assign_steps(skeleton: Skeleton, states: int, num_steps: int | None = None) -> StepAssignment:
+    """Cut each colour into steps of about equal work.
 
     Nodes of one colour are independent and the colours keep their order, so the cuts do not change
     the result of a sweep. `states` is the length of a message, and `num_steps` limits the steps.
@@ -124,10 +130,7 @@ def assign_steps(
     first_steps = np.cumsum(colour_steps) - colour_steps
     steps = (first_steps[colours] + fractions * colour_steps[colours]).astype(np.int32)
 
-    assignment = _assign_columns(skeleton, steps)
-    indices = steps, assignment.node_columns, *assignment.slot_columns
-    steps_used, members, *widths = (int(x.max(initial=0)) + 1 for x in indices)
-    return assignment, ScheduleSizes(steps_used, members, tuple(widths))
+    return assign_columns(skeleton, steps)
 
 
 def assign_steps_within(skeleton: Skeleton, sizes: ScheduleSizes) -> StepAssignment:
@@ -160,7 +163,7 @@ def assign_steps_within(skeleton: Skeleton, sizes: ScheduleSizes) -> StepAssignm
             steps[node] = step = fits.argmax()
             free_columns[step] -= needs[node]
         else:
-            return _assign_columns(skeleton, steps[:-1])
+            return assign_columns(skeleton, steps[:-1])
     raise TooLargeError(
         f"its factors do not fit the {sizes.steps} steps of a sweep of `like`; pad it together "
         "with those graphs, or give them a denser companion"
@@ -241,6 +244,17 @@ def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: Schedul
         slots=tuple(stored_by_family),
         places=node_places,
     )
+
+
+def with_schedules(
+    skeletons: Sequence[Skeleton], assignments: Sequence[StepAssignment]
+) -> list[Skeleton]:
+    """Give each skeleton the schedule of its assignment, padded to the largest sizes of any."""
+    sizes = jax.tree.map(lambda *sizes: max(sizes), *(x.sizes for x in assignments))
+    return [
+        replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
+        for skeleton, assignment in zip(skeletons, assignments, strict=True)
+    ]
 
 
 def with_incidence(schedule: Schedule) -> Schedule:

@@ -51,6 +51,7 @@ def disjoint_union(stack: Skeleton, ids: np.ndarray, states: int) -> Skeleton:
         has_long_sums=stack.has_long_sums,
     )
     # Round the sizes up, so that similar unions share a compiled program.
-    assignment, (steps, members, widths) = assign_steps(union, states)
+    assignment = assign_steps(union, states)
+    steps, members, widths = assignment.sizes
     sizes = ScheduleSizes(steps, padded_size(members), tuple(map(padded_size, widths)))
     return replace(union, schedule=make_schedule(union, assignment, sizes))

@@ -1,0 +1,80 @@
+"""Cut the sweeps of graphs that are stacked into steps of one width, with little padding.
+
+A sweep updates the nodes colour by colour, in *steps* of a compiled loop that are all padded to the
+widest. A node's *load* is its number of messages. In a small graph the colours' loads differ a lot,
+so with a step for each colour half the work would be padding.
+
+But a node need only wait for its own neighbours of lower colours, and any order that respects this
+gives the same messages. So each step is filled with nodes that are ready, whatever their colours,
+first those with the longest chain of nodes waiting for them. This is list scheduling (Hu, 1961).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from latentsp.graphs.graph import Graph
+from latentsp.graphs.schedule import assign_columns, with_schedules
+from latentsp.graphs.skeleton import Skeleton
+
+WIDENING = 1.05  # the factor between one width that is tried and the next
+
+
+def _precedences(skeletons: Sequence[Skeleton], colours: np.ndarray) -> np.ndarray:
+    """(2, pairs): a node, and one that waits for it. Nodes are numbered through all the graphs."""
+    pairs = [np.zeros((2, 0), int)]
+    offsets = skeletons[0].num_nodes * np.arange(len(skeletons))[:, None, None]
+    for families in zip(*(skeleton.families for skeleton in skeletons), strict=True):
+        children = np.stack([family.children for family in families])
+        nodes = np.where(children >= 0, children + offsets, -1).reshape(-1, children.shape[-1])
+        # Each node of a factor waits for the one before it in the order of their colours.
+        order = np.argsort(np.where(nodes >= 0, colours[nodes], -1), axis=1)
+        nodes = np.take_along_axis(nodes, order, 1)
+        consecutive = np.stack([nodes[:, :-1].ravel(), nodes[:, 1:].ravel()])
+        pairs.append(consecutive[:, consecutive[0] >= 0])
+    return np.concatenate(pairs, 1)
+
+
+def _list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
+    """(graphs, nodes) each node's step, out of `num_steps` that are as narrow as could be found.
+
+    The skeletons must have one shape, and no more colours than steps.
+    """
+    colours = np.concatenate([skeleton.colours for skeleton in skeletons])
+    earlier, later = _precedences(skeletons, colours)
+    chain_lengths = np.zeros(len(colours), int)
+    for _ in range(colours.max(initial=0)):
+        np.maximum.at(chain_lengths, earlier, chain_lengths[later] + 1)
+    loads = np.stack([np.maximum(skeleton.degrees, 1) for skeleton in skeletons])
+    priority = np.lexsort((-loads, -chain_lengths.reshape(loads.shape)))
+
+    width = max(loads.sum(1).max() / num_steps, loads.max())
+    while True:
+        width *= WIDENING
+        steps = np.full(loads.shape, -1, np.int32)
+        for step in range(num_steps):
+            is_waiting = steps.ravel() < 0
+            is_ready = is_waiting.copy()
+            is_ready[later[is_waiting[earlier]]] = False
+            ready_loads = np.take_along_axis(is_ready.reshape(loads.shape) * loads, priority, 1)
+            graphs, ranks = np.nonzero((ready_loads > 0) & (ready_loads.cumsum(1) <= width))
+            steps[graphs, priority[graphs, ranks]] = step
+        if steps.min() >= 0:
+            return steps
+
+
+def with_even_steps(graphs: Sequence[Graph]) -> list[Graph]:
+    """Repack the sweeps of graphs that were padded together, if they have any.
+
+    `pad_graphs` does not do this itself, since the graphs that a user later pads `like` its result
+    need the spare columns.
+    """
+    skeletons = [graph.skeleton for graph in graphs]
+    schedule, families = skeletons[0].schedule, skeletons[0].families
+    # The nodes of a high-arity factor can have equal colours, so no order among them is defined.
+    if schedule is None or any(family.form.is_high_arity for family in families):
+        return list(graphs)
+    steps = _list_schedule(skeletons, len(schedule.members))
+    skeletons = with_schedules(skeletons, list(map(assign_columns, skeletons, steps)))
+    return [replace(graph, skeleton=x) for graph, x in zip(graphs, skeletons, strict=True)]
