@@ -8,8 +8,8 @@ from scipy import ndimage
 from scipy.cluster.vq import kmeans2
 
 from latentsp.data.dataset import dataset
-from latentsp.graphs.builders import factor_graph, grid
-from latentsp.learning.predict import predict, predict_marginals
+from latentsp.graphs.builders import grid
+from latentsp.learning.predict import predict_marginals
 from latentsp.learning.train import train
 from latentsp.plots import plot_beliefs, plot_objective
 
@@ -33,15 +33,11 @@ def _photograph(step: int) -> tuple[np.ndarray, np.ndarray]:
     return picture, labels
 
 
-def _per_pixel(params: dict, colours: Array) -> dict:
-    """The baseline model, which scores each pixel's classes by that pixel's colour alone."""
-    return {"unary": colours @ params["colour"] + params["bias"][None]}
-
-
-def _with_edges(params: dict, colours: Array) -> dict:
-    """The baseline's scores, and one symmetric table for every pair of neighbouring pixels."""
+def _model(params: dict, colours: Array) -> dict:
+    """Scores for each pixel from its colour, and one symmetric table for all neighbours."""
+    unary = colours @ params["colour"] + params["bias"][None]
     table = params["pair"] + params["pair"].T
-    return _per_pixel(params, colours) | {"horizontal": table, "vertical": table}
+    return {"unary": unary, "horizontal": table, "vertical": table}
 
 
 def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
@@ -65,19 +61,20 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
         "its labels hidden."
     )
 
-    # Train the baseline on a graph without edges, and start the grid model from its weights.
-    start = {"colour": np.zeros((3, CLASSES)), "bias": np.zeros(CLASSES)}
-    no_edges, lattice = factor_graph(np.full(truth.size, CLASSES)), grid(shape, CLASSES)
-    baseline = train(_per_pixel, start, dataset(no_edges, [seen], [given]))
-    start = baseline.params | {"pair": np.zeros((CLASSES, CLASSES))}
+    lattice = grid(shape, CLASSES)
     data, test = dataset(lattice, [seen], [given]), dataset(lattice, [unseen])
-    fit = train(_with_edges, start, data, tolerance=3e-2, progress=show_progress)
+    shapes = {"colour": (3, CLASSES), "bias": (CLASSES,), "pair": (CLASSES, CLASSES)}
+    start = {name: np.zeros(size) for name, size in shapes.items()}
+    # The per-pixel baseline is the same model with its table held at zero by a strong regulariser,
+    # so that both fits share one compilation.
+    baseline = train(_model, start, data, regularization={"colour": 1, "bias": 1, "pair": 1e9})
+    fit = train(_model, baseline.params, data, tolerance=3e-2, progress=show_progress)
 
-    (baseline_labels,) = predict(_per_pixel, baseline.params, dataset(no_edges, [unseen]))
-    (inferred,) = predict_marginals(_with_edges, fit.params, data, evidence=[given])
-    (predicted,) = predict_marginals(_with_edges, fit.params, test)
+    (per_pixel,) = predict_marginals(_model, baseline.params, test)
+    (inferred,) = predict_marginals(_model, fit.params, data, evidence=[given])
+    (predicted,) = predict_marginals(_model, fit.params, test)
     print("Accuracy on a copy with new noise:")
-    print(f"  per pixel      {np.mean(baseline_labels == truth):.1%}")
+    print(f"  per pixel      {np.mean(per_pixel.argmax(1) == truth):.1%}")
     print(f"  with the grid  {np.mean(predicted.argmax(1) == truth):.1%}")
 
     canvas = Figure(figsize=(15, 3.6), layout="constrained")
