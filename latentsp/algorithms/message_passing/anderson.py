@@ -52,7 +52,8 @@ def _dots(rows: Array, vector: Array) -> Array:
     """The (depth, lanes) dot products of (depth, entries, lanes) rows with one vector a lane."""
     if vector.shape[-1] == 1:
         return jnp.dot(rows[..., 0], vector[:, 0], precision="highest")[:, None]
-    return summed(rows * vector[None])[:, 0]
+    # XLA writes a product out before it sums it. One row at a time, that stays in the cache.
+    return lax.map(lambda row: (row * vector).sum(0), rows)
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,16 @@ class Anderson:
         ridge: added to the diagonal of the equations, relative to it. It bounds the extrapolation
             when the moves are nearly parallel, or are mostly rounding.
         max_entries: the most numbers in one example's history. A larger model gets a smaller depth.
+        warm_up: the sweeps before the first extrapolation. Weakly coupled models need no more.
+        max_growth: where the dual is not convex, an extrapolation has failed if it multiplied the
+            norm of the mismatches by more than this. It is then undone; inf never undoes it.
     """
 
     depth: int = 5
     ridge: float = 0.03
     max_entries: int = 2**26
+    warm_up: int = 20
+    max_growth: float = 1.5
 
     def init(self, like: Array) -> History | None:
         """An empty history for (entries, lanes) vectors, or None if not even one move fits."""

@@ -27,8 +27,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from latentsp.algorithms.message_passing.damping import Damping
 from latentsp.algorithms.message_passing.difference import Difference, measure_difference
-from latentsp.algorithms.message_passing.fixed_point import DAMPING
 from latentsp.algorithms.message_passing.plan import (
     into_schedule,
     make_plan,
@@ -159,7 +159,10 @@ def _blend(
         # Negative counting numbers can make the sweeps oscillate, which damping stops.
         is_no_better = difference.residual >= state.difference.residual
         is_stuck = is_no_better & (difference.residual > solver.tolerance[:, None])
-        step_size = state.step_size * jnp.where(~plan.is_convex & is_stuck.any(1), DAMPING, 1)
+        overshoots = ~plan.is_convex & is_stuck.any(1)
+        step_size = Damping().step_size(
+            state.step_size, may_oscillate=np.False_, overshoots=overshoots
+        )
         sweeps = state.sweeps + length
         return _BlendingState(sweeps, lam, jnp.maximum(step_size, MIN_STEP_SIZE), difference)
 

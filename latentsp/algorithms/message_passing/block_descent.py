@@ -29,8 +29,7 @@ from latentsp.algorithms import bound, rounding
 from latentsp.algorithms.adjoints import Implicit, Unrolled
 from latentsp.algorithms.base import Adjoint, Algorithm, Best, Problem, Solution
 from latentsp.algorithms.message_passing import penalties
-from latentsp.algorithms.message_passing.anderson import Anderson
-from latentsp.algorithms.message_passing.fixed_point import FixedPoint, Task, converge
+from latentsp.algorithms.message_passing.fixed_point import FixedPoint, Heuristics, Task, converge
 from latentsp.algorithms.message_passing.penalties import PRUNED, SHRUNK, GapScales
 from latentsp.algorithms.message_passing.plan import (
     Plan,
@@ -68,7 +67,7 @@ class SweptBeliefs(NamedTuple):
 class BlockDescent(Algorithm):
     """Sweep until the residual is within the tolerance."""
 
-    accelerator: Anderson = field(default=Anderson(), kw_only=True)
+    heuristics: Heuristics = field(default=Heuristics(), kw_only=True)
 
     keeps_messages = True
 
@@ -84,7 +83,7 @@ class BlockDescent(Algorithm):
         # The skeleton goes apart from the rest, because it is the one part that gets no lanes.
         model = replace(_as_swept(problem.model), skeleton=None)  # type: ignore[arg-type]
         data = problem._replace(model=model), shrinkage_of(problem.model)
-        solution = _minimiser(self.accelerator)(problem.model.skeleton, data)
+        solution = _minimiser(self.heuristics)(problem.model.skeleton, data)
         return solution.completed(model, solution.shrinkage)
 
     def lagrangian(self, model: Model, solution: Solution) -> Scalar:
@@ -286,13 +285,13 @@ class _Attempts(NamedTuple):
 
 
 @functools.cache
-def _minimiser(accelerator: Anderson) -> Callable:
+def _minimiser(heuristics: Heuristics) -> Callable:
     """`_minimise` for one example, which gets lanes under `vmap`. Caching it keeps its traces."""
-    return over_lanes(functools.partial(_minimise, accelerator))
+    return over_lanes(functools.partial(_minimise, heuristics))
 
 
 def _minimise(
-    accelerator: Anderson, skeleton: Skeleton, data: tuple[Problem, Shrinkage]
+    heuristics: Heuristics, skeleton: Skeleton, data: tuple[Problem, Shrinkage]
 ) -> Solution:
     """Converge with each example's penalties pruned, or with them shrunk if it must pay one.
 
@@ -314,7 +313,7 @@ def _minimise(
     point = FixedPoint(lam, log_beliefs, zeros, zeros, false, zeros.astype(np.int32))
     point, must_pay, _ = loops.while_loop(
         lambda last: any_in_batch(~last.is_done),
-        functools.partial(_attempt, accelerator, problem, shrinkage, loops.varying_like(data)),
+        functools.partial(_attempt, heuristics, problem, shrinkage, loops.varying_like(data)),
         _Attempts(point, must_pay, false),
         like=scores,  # inside a caller's `shard_map`, the carry varies over devices as these do
     )
@@ -345,7 +344,7 @@ def _scales_and_shrinkage(
 
 
 def _attempt(
-    accelerator: Anderson, problem: Problem, shrinkage: Shrinkage, cast: Callable, last: _Attempts
+    heuristics: Heuristics, problem: Problem, shrinkage: Shrinkage, cast: Callable, last: _Attempts
 ) -> _Attempts:
     """Solve unfinished lanes, and mark for another attempt those that turn out to pay a penalty.
 
@@ -362,7 +361,7 @@ def _attempt(
     stop_below = -scales.least_pruned / 2
     max_arity = max([2, *(f.form.arity for f in skeleton.families if f.form.is_high_arity)])
     plan = make_plan(model, scales.ordinary_limit)
-    task = Task(plan, problem.solver, scales.span, total_span, stop_below, max_arity, accelerator)
+    task = Task(plan, problem.solver, scales.span, total_span, stop_below, max_arity, heuristics)
     point = converge(task, start, is_active)
 
     must_pay = is_active & (scales.least_pruned < jnp.inf) & (point.value <= stop_below)

@@ -5,16 +5,14 @@ has one entry for each *lane*, which is an example. A *block* is the sweeps betw
 convergence.
 """
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from latentsp.core.axes import PerLane
 from latentsp.core.numerics import epsilon
 
-# The first stage's temperature, as a fraction of the mean range of a factor's scores. A higher one
-# converges more easily, and needs more stages after it.
-FIRST_STAGE = 0.1
 # Each stage's temperature, as a fraction of the one before. A smaller fraction needs fewer stages,
 # but starts each further from its fixed point.
 COOLING = 0.5
@@ -25,37 +23,50 @@ def cooler(temperature: PerLane, target: PerLane) -> PerLane:
     return jnp.maximum(temperature * COOLING, target)
 
 
-class Cooling(NamedTuple):
-    """Raise the temperature once, if progress at a low one is slow, and then lower it in stages."""
-
+class Stage(NamedTuple):
     temperature: PerLane  # of the next block
     may_begin: PerLane  # the temperature has not been raised yet, and is allowed to be
 
-    def after(
+
+@dataclass(frozen=True)
+class Cooling:
+    """Raise the temperature once, if progress at a low one is slow, and then lower it in stages.
+
+    Attributes:
+        first_stage: the raised temperature, as a fraction of the mean range of a factor's scores. A
+            higher one converges more easily, and needs more stages after it. 0 turns cooling off.
+        patience: above temperature 0, the sweeps after which a large residual is slow progress.
+    """
+
+    first_stage: float = 0.1
+    patience: int = 15
+
+    def next_stage(
         self,
+        stage: Stage,
         target: PerLane,
         span: PerLane,
         tolerance: PerLane,
         residual: PerLane,
         is_slow: PerLane,
-    ) -> tuple[Self, PerLane]:
-        """The state after a block that ended with this residual, and whether the run has converged.
+    ) -> tuple[Stage, PerLane]:
+        """The stage after a block that ended with this residual, and whether the run has converged.
 
         `target` is the model's temperature, and `span` is the mean range of a factor's scores.
         """
-        first_stage = FIRST_STAGE * span
+        first_stage = self.first_stage * span
         is_settled = residual <= jnp.sqrt(tolerance)  # a stage is only a start for the next one
         # Cooling is not worth it for a target that is within two stages of the first.
-        begins = self.may_begin & is_slow & (target < first_stage / 4) & (tolerance > 0)
+        begins = stage.may_begin & is_slow & (target < first_stage / 4) & (tolerance > 0)
         # Temperature 0 is approached only as far as the tolerance and rounding can resolve beliefs.
         nearly_zero = span * jnp.maximum(tolerance, epsilon(span) ** 0.5)
-        last_stage = jnp.minimum(jnp.where(target > 0, target, nearly_zero), self.temperature)
-        lowered = jnp.where(is_settled, cooler(self.temperature, last_stage), self.temperature)
+        last_stage = jnp.minimum(jnp.where(target > 0, target, nearly_zero), stage.temperature)
+        lowered = jnp.where(is_settled, cooler(stage.temperature, last_stage), stage.temperature)
         converged = jnp.where(
-            self.temperature == target,
+            stage.temperature == target,
             (residual <= tolerance) & (tolerance > 0),
-            (target == 0) & (self.temperature == last_stage) & is_settled,
+            (target == 0) & (stage.temperature == last_stage) & is_settled,
         )
         following = jnp.where(begins, first_stage, lowered)
-        temperature = jnp.where(converged, self.temperature, following)
-        return self._replace(temperature=temperature, may_begin=self.may_begin & ~begins), converged
+        temperature = jnp.where(converged, stage.temperature, following)
+        return Stage(temperature, stage.may_begin & ~begins), converged

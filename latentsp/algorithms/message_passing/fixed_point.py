@@ -22,7 +22,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from latentsp.algorithms.message_passing.anderson import Anderson, History
-from latentsp.algorithms.message_passing.cooling import Cooling
+from latentsp.algorithms.message_passing.cooling import Cooling, Stage
+from latentsp.algorithms.message_passing.damping import Damping
 from latentsp.algorithms.message_passing.plan import Plan
 from latentsp.algorithms.message_passing.sweeps import Measurements, sweep_and_measure
 from latentsp.algorithms.message_passing.updates import Arithmetic, SweepOptions
@@ -39,16 +40,14 @@ from latentsp.core.semirings import finite
 BLOCK = 5  # at first
 EXTRAPOLATED_BLOCK = 3  # once each block starts with an extrapolation
 FIXED_BUDGET_BLOCK = 25  # if there is no tolerance to stop at
-# Weakly coupled models converge within these numbers of sweeps, and are spared both remedies.
-SWEEPS_BEFORE_EXTRAPOLATION = 20
-SWEEPS_BEFORE_COOLING = 15
-MAX_GROWTH = 1.5  # a block is worse if it multiplies the mismatches' norm by more than this
-# The fraction of each update that is taken where negative counting numbers make it overshoot. The
-# step size is multiplied by this again whenever plain sweeps make things worse.
-DAMPING = 0.8
-# Damping only slows a weakly coupled model, so a cold start goes without it while both these hold:
-WEAK_RESIDUAL = 0.05  # the residual is below this
-WEAK_RATE = 0.33  # each block shrinks the mismatches' norm to less than this fraction
+
+
+class Heuristics(NamedTuple):
+    """What the solver adds to plain sweeps. Each part has a setting that turns it off."""
+
+    accelerator: Anderson = Anderson()
+    damping: Damping = Damping()
+    cooling: Cooling = Cooling()
 
 
 class Task(NamedTuple):
@@ -60,7 +59,7 @@ class Task(NamedTuple):
     total_span: PerLane  # that times the number of regions: the scale of the value's rounding
     stop_below: PerLane  # a value at or below this ends the run
     max_arity: int  # the most variables of one factor that are updated together; at least 2
-    accelerator: Anderson
+    heuristics: Heuristics
 
 
 class FixedPoint(NamedTuple):
@@ -92,7 +91,7 @@ class _BlockState(NamedTuple):
     baseline: _Baseline
     history: History | None  # for extrapolation; None if that is turned off
     step_size: PerLane
-    cooling: Cooling
+    stage: Stage  # of cooling
 
 
 def converge(task: Task, lam: Stored, is_active: PerLane) -> FixedPoint:
@@ -117,12 +116,14 @@ def _initial_state(task: Task, lam: Stored, is_active: PerLane) -> _BlockState:
     point = FixedPoint(lam, log_beliefs, temperature, infinity, ~is_active, zeros.astype(jnp.int32))
     is_cold_start = lane_max(abs(finite(lam))) == 0
     mismatches = jnp.zeros_like(_flat(lam[:-1]))  # the last row of `lam` is padding
-    history = task.accelerator.init(mismatches) if mismatches.size else None
+    history = task.heuristics.accelerator.init(mismatches) if mismatches.size else None
     baseline = _Baseline(infinity, infinity, None if history is None else mismatches)
-    step_size = jnp.where(is_cold_start | plan.is_convex, 1, zeros + DAMPING)
+    # A cold start begins undamped, to see whether the model is weakly coupled.
+    may_oscillate = ~(is_cold_start | plan.is_convex)
+    step_size = task.heuristics.damping.step_size(zeros + 1, may_oscillate, overshoots=false)
     # Raising the temperature would spoil a warm start, so that is done only on the way to 0.
-    cooling = Cooling(temperature, may_begin=is_cold_start | (temperature == 0))
-    return _BlockState(jnp.int32(0), false, false, point, baseline, history, step_size, cooling)
+    stage = Stage(temperature, may_begin=is_cold_start | (temperature == 0))
+    return _BlockState(jnp.int32(0), false, false, point, baseline, history, step_size, stage)
 
 
 def _block(task: Task, state: _BlockState) -> _BlockState:
@@ -134,7 +135,7 @@ def _block(task: Task, state: _BlockState) -> _BlockState:
     is_running = _is_running(task, state)
     is_closing = ~any_in_batch(is_running)
     length = jnp.where(is_closing, 0, _block_length(task, state.sweeps))
-    temperature = jnp.where(is_running, state.cooling.temperature, task.plan.temperature)
+    temperature = jnp.where(is_running, state.stage.temperature, task.plan.temperature)
     arithmetic = _quickest_arithmetic(task.plan, temperature, state.needs_logs)
     # Extrapolation needs mismatches that are smooth in the messages, which they are not at
     # temperature 0, and a history that was recorded at the present temperature.
@@ -170,10 +171,10 @@ def _kept_or_undone(
     was_extrapolated: PerLane,
 ) -> _BlockState:
     """The state after a block that gave `lam`. Only lanes that are `is_usable` can keep it."""
-    plan, old, temperature = task.plan, state.point, state.cooling.temperature
+    plan, old, temperature = task.plan, state.point, state.stage.temperature
     is_comparable = is_usable & (temperature == old.temperature) & (state.sweeps > 0)
     is_worse = is_comparable & _is_worse(task, state.baseline, measured)
-    cooling, converged = _cooled(task, state, measured, sweeps)
+    stage, converged = _cooled(task, state, measured, sweeps)
     # Plain sweeps can raise a convex dual only if they update several variables of one factor at
     # once, as they do in a high-arity factor. Such a rise is undone, like a poor extrapolation.
     updates_overlap = plan.is_convex & (task.max_arity > 2)
@@ -187,12 +188,12 @@ def _kept_or_undone(
     mismatches = None if measured.mismatches is None else _flat(measured.mismatches)
     baseline = _Baseline(measured.value, measured.squared_mismatch, mismatches)
     history = _updated_history(task, state, lam, mismatches, restarts=is_worse | ~is_comparable)
-    point, baseline, cooling = select(
-        is_kept, (new, baseline, cooling), (old, state.baseline, state.cooling)
+    point, baseline, stage = select(
+        is_kept, (new, baseline, stage), (old, state.baseline, state.stage)
     )
     point = point._replace(sweeps=jnp.where(is_usable, sweeps, old.sweeps))
     return state._replace(
-        point=point, baseline=baseline, history=history, step_size=step_size, cooling=cooling
+        point=point, baseline=baseline, history=history, step_size=step_size, stage=stage
     )
 
 
@@ -201,32 +202,31 @@ def _is_worse(task: Task, baseline: _Baseline, measured: Measurements) -> PerLan
 
     The comparisons are negated so that NaN counts as worse.
     """
+    max_growth = task.heuristics.accelerator.max_growth
     rounding = 4 * epsilon(measured.summaries) * (abs(measured.value) + task.total_span)
     return jnp.where(
         task.plan.is_convex,
         ~(measured.value <= baseline.value + rounding),
-        ~(measured.squared_mismatch <= MAX_GROWTH**2 * baseline.squared_mismatch),
+        ~(measured.squared_mismatch <= max_growth**2 * baseline.squared_mismatch),
     )
 
 
 def _next_step_size(
     task: Task, state: _BlockState, measured: Measurements, overshoots: PerLane
 ) -> PerLane:
-    """Damp a strongly coupled model whose dual is not convex, and damp more after an overshoot.
-
-    The step size stays at least 1 / `max_arity`, which averages the updates within one factor.
-    """
-    is_weakly_coupled = (measured.residual < WEAK_RESIDUAL) & (
-        measured.squared_mismatch < WEAK_RATE**2 * state.baseline.squared_mismatch
+    """The step size stays at least 1 / `max_arity`, which averages the updates in one factor."""
+    damping = task.heuristics.damping
+    is_weakly_coupled = damping.is_weakly_coupled(
+        measured.residual, measured.squared_mismatch, state.baseline.squared_mismatch
     )
-    limit = jnp.where(task.plan.is_convex | is_weakly_coupled, 1, DAMPING)
-    step_size = jnp.minimum(state.step_size, limit)
-    return jnp.maximum(step_size * jnp.where(overshoots, DAMPING, 1), 1 / task.max_arity)
+    may_oscillate = ~(task.plan.is_convex | is_weakly_coupled)
+    step_size = damping.step_size(state.step_size, may_oscillate, overshoots)
+    return jnp.maximum(step_size, 1 / task.max_arity)
 
 
 def _cooled(
     task: Task, state: _BlockState, measured: Measurements, sweeps: Scalar
-) -> tuple[Cooling, PerLane]:
+) -> tuple[Stage, PerLane]:
     """The next block's temperature, and whether the run has converged or may be given up."""
     target, tolerance = task.plan.temperature, task.solver.tolerance
     # Slow progress starts the cooling. Above temperature 0 it shows in a residual that is still
@@ -235,13 +235,13 @@ def _cooled(
     has_stalled = decrease <= tolerance * jnp.maximum(task.span, abs(measured.value) / 10)
     is_slow = jnp.where(
         target > 0,
-        (sweeps >= SWEEPS_BEFORE_COOLING) & (measured.residual**2 > tolerance),
+        (sweeps >= task.heuristics.cooling.patience) & (measured.residual**2 > tolerance),
         has_stalled,
     )
-    cooling, converged = state.cooling.after(
-        target, task.span, tolerance, measured.residual, is_slow
+    stage, converged = task.heuristics.cooling.next_stage(
+        state.stage, target, task.span, tolerance, measured.residual, is_slow
     )
-    return cooling, converged | (measured.value <= task.stop_below)
+    return stage, converged | (measured.value <= task.stop_below)
 
 
 def _extrapolated(
@@ -258,7 +258,7 @@ def _extrapolated(
     history = history._replace(is_valid=history.is_valid & may_extrapolate[None])
 
     def moved() -> tuple[Stored, PerLane]:
-        step, is_moved = task.accelerator.extrapolation(history)
+        step, is_moved = task.heuristics.accelerator.extrapolation(history)
         step = step.reshape(-1, *lam.shape[1:])
         return lam + jnp.pad(step, ((0, 1), (0, 0), (0, 0))), is_moved  # the last row stays 0
 
@@ -279,17 +279,18 @@ def _updated_history(
         is_ordinary = jnp.maximum(abs(old), abs(new)) < task.plan.ordinary_limit[None]
         move = jnp.where(is_ordinary, new - old, 0)
         change = mismatches - old_mismatches
-        return task.accelerator.update(history, move, change, mismatches, restarts)
+        return task.heuristics.accelerator.update(history, move, change, mismatches, restarts)
 
-    can_extrapolate = any_in_batch((state.cooling.temperature > 0) & (task.solver.tolerance > 0))
-    is_due = state.sweeps >= SWEEPS_BEFORE_EXTRAPOLATION - BLOCK  # the next block needs one move
+    can_extrapolate = any_in_batch((state.stage.temperature > 0) & (task.solver.tolerance > 0))
+    # Recording starts a block early, since the first extrapolation needs one move.
+    is_due = state.sweeps >= task.heuristics.accelerator.warm_up - BLOCK
     return loops.if_so(can_extrapolate & is_due, with_this_block, state.history)
 
 
 def _block_length(task: Task, sweeps: Scalar) -> Scalar:
     """The sweeps in the next block: one number for all lanes, within each running lane's budget."""
     solver = task.solver
-    extrapolates = (sweeps >= SWEEPS_BEFORE_EXTRAPOLATION) & (task.plan.temperature > 0)
+    extrapolates = (sweeps >= task.heuristics.accelerator.warm_up) & (task.plan.temperature > 0)
     length = jnp.where(extrapolates, EXTRAPOLATED_BLOCK, BLOCK)
     length = jnp.where(solver.tolerance > 0, length, FIXED_BUDGET_BLOCK).astype(sweeps.dtype)
     remaining = solver.max_sweeps - sweeps

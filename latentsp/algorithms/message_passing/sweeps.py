@@ -55,6 +55,13 @@ class Measurements(NamedTuple):
         summaries = jnp.zeros((plan.num_steps, 4, lam.shape[-1]), lam.dtype)
         return cls(log_beliefs, summaries, mismatches)
 
+    def with_step(self, step: Scalar, rows: "Measurements") -> "Measurements":
+        """These measurements, with one step's `rows` filled in."""
+        return Measurements._make(
+            array if array is None or row is None else _with_rows(array, row, step)
+            for array, row in zip(self, rows, strict=True)
+        )
+
     @property
     def value(self) -> PerLane:
         """The dual if that is convex, and otherwise the Lagrangian, which is stationary too."""
@@ -112,7 +119,8 @@ def plain_measurements(plan: Plan, lam: Stored) -> Measurements:
 
     def take_step(step: Scalar, so_far: Measurements) -> Measurements:
         mus = mus_of_step(plan, options, step, lam)
-        return _with_step_measured(plan, options, step, mus, lam, so_far)
+        step_lam = shifted_as_in_mu(plan, options, _lambda_of_step(plan, step, lam))
+        return so_far.with_step(step, _measure_step(plan, step, mus, step_lam, plan.temperature))
 
     return _over_steps(plan, take_step, Measurements.zeros(plan, lam))
 
@@ -137,10 +145,11 @@ def sweep_and_measure(
         lam, measured = loops.fori_loop(
             np.int32(0), passes, lambda _, x: _over_steps(plan, take_step, x), carry[1:]
         )
-        return phase + 1, normalised(lam, plan.ordinary_limit), measured
+        return phase + 1, lam, measured
 
     start = jnp.int32(0), lam, Measurements.zeros(plan, lam, with_mismatches)
-    return loops.while_loop(lambda carry: carry[0] < 2, run_phase, start)[1:]
+    _, lam, measured = loops.while_loop(lambda carry: carry[0] < 2, run_phase, start)
+    return normalised(lam, plan.ordinary_limit), measured
 
 
 def _update_or_measure(
@@ -172,8 +181,12 @@ def _update_or_measure(
 
     def measure(zero: Scalar, so_far: Measurements) -> Measurements:
         # `zero` is the loop's index. Using it stops XLA from hoisting this work out of the loop.
-        same_mus = mus + zero.astype(mus.dtype)
-        return _with_step_measured(plan, options, step + zero, same_mus, new_lam, so_far)
+        same_step, same_mus = step + zero, mus + zero.astype(mus.dtype)
+        shift = functools.partial(shifted_as_in_mu, plan, options)
+        # XLA would otherwise shift λ again in each operation that reads it.
+        step_lam = loops.unfused(zero == 0, shift, _lambda_of_step(plan, same_step, new_lam))
+        rows = _measure_step(plan, same_step, same_mus, step_lam, options.temperature)
+        return so_far.with_step(same_step, rows)
 
     # This loop runs once in phase 1 and not at all in phase 0. A `cond` would copy the arrays.
     return new_lam, loops.fori_loop(np.int32(0), phase, measure, measured)
@@ -220,18 +233,6 @@ def _measure_step(
         lane_sum(summed(mismatches * mismatches)),
     )
     return Measurements(log_beliefs[None], jnp.stack(summaries)[None], mismatches[None])
-
-
-def _with_step_measured(
-    plan: Plan, options: SweepOptions, step: Scalar, mus: OfSlots, lam: Stored, so_far: Measurements
-) -> Measurements:
-    """The measurements `so_far`, with this step's row filled in."""
-    step_lam = shifted_as_in_mu(plan, options, _lambda_of_step(plan, step, lam))
-    rows = _measure_step(plan, step, mus, step_lam, options.temperature)
-    return Measurements._make(
-        array if array is None or row is None else _with_rows(array, row, step)
-        for array, row in zip(so_far, rows, strict=True)
-    )
 
 
 def _damped(plan: Plan, step: Scalar, step_size: PerLane, old: OfSlots, new: OfSlots) -> OfSlots:

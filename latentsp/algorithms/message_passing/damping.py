@@ -1,0 +1,43 @@
+"""Damping: take only a fraction of each update of the messages, where a whole one overshoots.
+
+With positive counting numbers each update minimises a convex dual. With negative ones it need not,
+and the sweeps of a strongly coupled model can oscillate (Wainwright, Jaakkola and Willsky, 2005).
+
+Each array has one entry for each *lane*, which is an example. A *block* is the sweeps between two
+checks of convergence. The *mismatches* are the factors' marginals less the nodes' beliefs, and the
+residual is the largest of them.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from latentsp.core.axes import PerLane
+
+
+@dataclass(frozen=True)
+class Damping:
+    """Chooses the step size: the fraction of each update that is taken.
+
+    Attributes:
+        factor: the step size of a model that may oscillate, and what multiplies the step size after
+            each overshoot. 1 turns damping off.
+        weak_residual, weak_rate: damping would only slow a weakly coupled model. A model counts as
+            one while its residual is below the first, and each block multiplies the norm of its
+            mismatches by less than the second.
+    """
+
+    factor: float = 0.8
+    weak_residual: float = 0.05
+    weak_rate: float = 0.33
+
+    def is_weakly_coupled(
+        self, residual: PerLane, squares: PerLane, old_squares: PerLane
+    ) -> PerLane:
+        """`squares` sums the squared mismatches after a block, and `old_squares` before it."""
+        return (residual < self.weak_residual) & (squares < self.weak_rate**2 * old_squares)
+
+    def step_size(self, old: PerLane, may_oscillate: PerLane, overshoots: PerLane) -> PerLane:
+        """The step size for the next block. It never grows."""
+        step_size = jnp.where(may_oscillate, jnp.minimum(old, self.factor), old)
+        return jnp.where(overshoots, self.factor * step_size, step_size)
