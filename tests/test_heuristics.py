@@ -9,8 +9,14 @@ import pytest
 
 import latentsp as lsp
 from latentsp.algorithms.message_passing.anderson import Anderson
+from latentsp.algorithms.message_passing.block_descent import BlockDescent
+from latentsp.algorithms.message_passing.cooling import Cooling, Stage
+from latentsp.algorithms.message_passing.damping import Damping
+from latentsp.algorithms.message_passing.fixed_point import Heuristics
+from latentsp.algorithms.settings import check_settings
 from latentsp.learning.optimizers.line_search import LineSearch
 from latentsp.learning.optimizers.stopping import Stages
+from latentsp.model.potentials import check_potentials
 
 
 def test_anderson_solves_slow_linear_iterations_and_keeps_lanes_apart():
@@ -41,9 +47,60 @@ def test_anderson_keeps_within_its_memory():
     assert Anderson(max_entries=199).init(messages) is Anderson(depth=0).init(messages) is None
 
 
-@pytest.mark.parametrize(("weight", "most"), [(3, 250), (6, 250), (None, 1500)])
-def test_strongly_coupled_models_converge(weight, most):
-    rng = np.random.default_rng(0)
+def test_anderson_waits_for_enough_moves():
+    anderson, rng = Anderson(min_moves=3), np.random.default_rng(0)
+    history, mismatches, helps = anderson.init(np.zeros((9, 1), np.float32)), 0, []
+    for move in np.float32(rng.normal(size=(3, 9, 1))):
+        mismatches = mismatches + move
+        history = anderson.update(history, move, move, mismatches, jnp.array([False]))
+        helps.append(anderson.extrapolation(history)[1].item())
+    assert helps == [False, False, True]
+
+
+def test_damping_stops_an_oscillation_unless_it_is_turned_off():
+    def distance_left(damping):
+        x, step_size = 1.0, np.float32(1)
+        for _ in range(40):
+            new = x + float(step_size) * (-2 * x - x)  # a whole update lands twice as far away
+            may_oscillate = not damping.is_weakly_coupled(new**2, x**2)
+            x, step_size = new, damping.step_size(step_size, may_oscillate, abs(new) > abs(x))
+        return abs(x)
+
+    assert distance_left(Damping()) < 0.1 and distance_left(Damping(factor=1)) == 2**40
+
+
+def test_cooling_raises_the_temperature_once_and_then_halves_it():
+    def temperatures(cooling):
+        target, span, tolerance, residual = map(jnp.float32, (1 / 8, 10, 1e-4, 1e-3))
+        stage, seen = Stage(target, may_begin=np.True_), []
+        for _ in range(5):
+            stage, _ = cooling.next_stage(stage, target, span, tolerance, residual, np.True_)
+            seen.append(stage.temperature.item())
+        return seen
+
+    assert temperatures(Cooling()) == [1, 1 / 2, 1 / 4, 1 / 8, 1 / 8]
+    assert temperatures(Cooling(first_stage=0)) == [1 / 8] * 5
+
+
+def test_plain_sweeps_reach_the_same_value_later():
+    graph, rng = lsp.grid((6, 6), 3), np.random.default_rng(0)
+    potentials = {name: 4 * rng.normal(size=shape) for name, shape in graph.shapes.items()}
+    settings = check_settings(graph, 1.0, "uniform", lsp.Solver(5000, 1e-5))
+    _, problem = settings.pose(graph, check_potentials(graph, potentials), None)
+    plain = Heuristics(Anderson(depth=0), Damping(factor=1), Cooling(first_stage=0))
+    quick, slow = (
+        jax.jit(algorithm.solve)(algorithm.prepare(problem))
+        for algorithm in (BlockDescent(), BlockDescent(heuristics=plain))
+    )
+    assert quick.converged and slow.converged and quick.sweeps < slow.sweeps
+    np.testing.assert_allclose(quick.value, slow.value, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("weight", "seed", "most"), [(3, 0, 250), (6, 0, 250), (None, 0, 1500), (None, 2, 1500)]
+)
+def test_strongly_coupled_models_converge(weight, seed, most):
+    rng = np.random.default_rng(seed)
     graph = lsp.factor_graph([3] * 30, {"edges": list(itertools.combinations(range(30), 2))})
     graph = lsp.grid((32, 32), 5) if weight else graph
     potentials = {name: rng.normal(size=shape) for name, shape in graph.shapes.items()}

@@ -65,7 +65,9 @@ class Anderson:
         ridge: added to the diagonal of the equations, relative to it. It bounds the extrapolation
             when the moves are nearly parallel, or are mostly rounding.
         max_entries: the most numbers in one example's history. A larger model gets a smaller depth.
-        warm_up: the sweeps before the first extrapolation. Weakly coupled models need no more.
+        warm_up: the sweeps before any move is recorded. Weakly coupled models need no more.
+        min_moves: the fewest moves to extrapolate from. With one, a failure that empties the
+            history can be followed by the same failure again and again.
         max_growth: where the dual is not convex, an extrapolation has failed if it multiplied the
             norm of the mismatches by more than this. It is then undone; inf never undoes it.
     """
@@ -74,6 +76,7 @@ class Anderson:
     ridge: float = 0.03
     max_entries: int = 2**26
     warm_up: int = 20
+    min_moves: int = 3
     max_growth: float = 1.5
 
     def init(self, like: Array) -> History | None:
@@ -121,7 +124,8 @@ class Anderson:
         # Accept only a step that goes against the mismatches, as a descent step does. One that goes
         # along them would lead to a fixed point that repels the sweeps.
         descent = summed(weights * jnp.where(is_valid, products[:, -1], 0), 0)[0]
-        helps = (descent > 0) & (descent < jnp.inf)
+        has_enough = is_valid.sum(0) >= min(self.min_moves, len(is_valid))
+        helps = has_enough & (descent > 0) & (descent < jnp.inf)
         weights = jnp.where(helps[None], -weights, 0)
         step = sum(weight[None] * move for weight, move in zip(weights, history.moves, strict=True))
         return step, helps  # type: ignore[return-value]

@@ -160,9 +160,7 @@ def _blend(
         is_no_better = difference.residual >= state.difference.residual
         is_stuck = is_no_better & (difference.residual > solver.tolerance[:, None])
         overshoots = ~plan.is_convex & is_stuck.any(1)
-        step_size = Damping().step_size(
-            state.step_size, may_oscillate=np.False_, overshoots=overshoots
-        )
+        step_size = state.step_size * jnp.where(overshoots, Damping().factor, 1)
         sweeps = state.sweeps + length
         return _BlendingState(sweeps, lam, jnp.maximum(step_size, MIN_STEP_SIZE), difference)
 

@@ -4,8 +4,7 @@ With positive counting numbers each update minimises a convex dual. With negativ
 and the sweeps of a strongly coupled model can oscillate (Wainwright, Jaakkola and Willsky, 2005).
 
 Each array has one entry for each *lane*, which is an example. A *block* is the sweeps between two
-checks of convergence. The *mismatches* are the factors' marginals less the nodes' beliefs, and the
-residual is the largest of them.
+checks of convergence. The *mismatches* are the factors' marginals less the nodes' beliefs.
 """
 
 from dataclasses import dataclass
@@ -22,20 +21,16 @@ class Damping:
     Attributes:
         factor: the step size of a model that may oscillate, and what multiplies the step size after
             each overshoot. 1 turns damping off.
-        weak_residual, weak_rate: damping would only slow a weakly coupled model. A model counts as
-            one while its residual is below the first, and each block multiplies the norm of its
-            mismatches by less than the second.
+        weak_rate: damping would only slow a weakly coupled model. A model counts as one while each
+            block multiplies the norm of its mismatches by less than this.
     """
 
     factor: float = 0.8
-    weak_residual: float = 0.05
     weak_rate: float = 0.33
 
-    def is_weakly_coupled(
-        self, residual: PerLane, squares: PerLane, old_squares: PerLane
-    ) -> PerLane:
+    def is_weakly_coupled(self, squares: PerLane, old_squares: PerLane) -> PerLane:
         """`squares` sums the squared mismatches after a block, and `old_squares` before it."""
-        return (residual < self.weak_residual) & (squares < self.weak_rate**2 * old_squares)
+        return squares < self.weak_rate**2 * old_squares
 
     def step_size(self, old: PerLane, may_oscillate: PerLane, overshoots: PerLane) -> PerLane:
         """The step size for the next block. It never grows."""

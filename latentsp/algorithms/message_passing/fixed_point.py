@@ -217,7 +217,7 @@ def _next_step_size(
     """The step size stays at least 1 / `max_arity`, which averages the updates in one factor."""
     damping = task.heuristics.damping
     is_weakly_coupled = damping.is_weakly_coupled(
-        measured.residual, measured.squared_mismatch, state.baseline.squared_mismatch
+        measured.squared_mismatch, state.baseline.squared_mismatch
     )
     may_oscillate = ~(task.plan.is_convex | is_weakly_coupled)
     step_size = damping.step_size(state.step_size, may_oscillate, overshoots)
@@ -282,8 +282,7 @@ def _updated_history(
         return task.heuristics.accelerator.update(history, move, change, mismatches, restarts)
 
     can_extrapolate = any_in_batch((state.stage.temperature > 0) & (task.solver.tolerance > 0))
-    # Recording starts a block early, since the first extrapolation needs one move.
-    is_due = state.sweeps >= task.heuristics.accelerator.warm_up - BLOCK
+    is_due = state.sweeps >= task.heuristics.accelerator.warm_up
     return loops.if_so(can_extrapolate & is_due, with_this_block, state.history)
 
 
