@@ -124,7 +124,8 @@ class Buckets:
                     tables_by_rank[cluster.scope[1]].append(cluster.message)
         clusters = [cluster for bucket in self.buckets for cluster in bucket]
         self.is_exact = len(clusters) == len(order)  # no bucket was split
-        # The cost of one pass over all the buckets, in table entries.
+        # The rough cost of one pass over all the buckets, in table entries. Each cluster's table is
+        # built and then reduced, with a call of NumPy for each input and about two more.
         self.work = sum(2 * self._size(c.scope) + CALL_COST * (2 + len(c.inputs)) for c in clusters)
 
     def _size(self, scope: Iterable[int]) -> int:
@@ -146,6 +147,7 @@ class Buckets:
         if self._size(scopes[0]) > self.max_entries:
             scopes, members = [], []
             for table in reversed(tables):
+                # The factor by which each cluster would grow. At 1 the table always fits.
                 growths = [self._size(set(table.scope) - scope) for scope in scopes]
                 fitting = [
                     (growth, i)
@@ -168,7 +170,8 @@ class Buckets:
         """The clusters' joint tables, shifted to agree on the variables that all of them hold.
 
         This is moment matching: each cluster's log-belief in those variables is moved to the mean.
-        The shifts add up to zero, so no labelling's score changes.
+        The shifts add up to zero, so no labelling's score changes. `weight` is each cluster's part
+        of the temperature.
         """
         joints = [cluster.joint() for cluster in bucket]
         if len(bucket) == 1:
@@ -218,12 +221,14 @@ class Buckets:
             weight, by_cluster = temperature / len(bucket), []
             for cluster in bucket:
                 scope = cluster.scope
+                # The cluster's log-belief is its scores over its weight; at 0, its max-marginals.
                 belief = (cluster.joint() + cluster.outside) / (weight or 1)
                 by_cluster.append(_reduced_onto(belief, scope, scope[:1], temperature))
                 for table, _ in cluster.inputs:
                     if (child := table.sender) is not None:
                         marginal = _reduced_onto(belief, scope, table.scope, temperature)
                         child_weight = temperature / len(self.buckets[child.scope[0]]) or 1
+                        # Return to the child's scale of scores, and leave out what it sent.
                         reply = child_weight * marginal - _finite(table.values)
                         # The new first axis is for the variable that the child eliminated.
                         child.outside = _peaking_at_zero(reply)[None]

@@ -1,11 +1,13 @@
 """Exact inference on a chain: the forward-backward and Viterbi algorithms.
 
 A chain is a forest that needs no index arrays, and whose steps are matrix products. Sums are first
-taken over probabilities, which is fastest, and again over logarithms if underflow may matter.
-*Lanes* are a last axis of examples that `vmap` has batched, and a *penalty* is a huge finite
-negative score.
+taken over probabilities, which is fastest, and again over logarithms if underflow may matter. A
+`ring` supplies the arithmetic of either, or of max-product: `times`, `over` (division), `total` (a
+sum over an axis) and `through` (a vector times a matrix).
 
-A graph's *skeleton* is its index arrays, without names or scores.
+The *value* is t ln Σ exp(score / t), at temperature t. *Lanes* are a last axis of examples: a
+function under `over_lanes` is called on one example, and sees the batch of a `vmap` as its lanes.
+Its first argument is for a graph's index arrays, and is empty here.
 """
 
 import functools
@@ -61,7 +63,7 @@ class ChainArrays(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "ChainArrays":
-        ((family, _, entries),) = model.factors
+        ((family, _, entries),) = model.factors  # one array of edges, with a flat table in each row
         # A padding node must accept whichever state is copied to it, so its scores become 0. A
         # chain of nothing but padding keeps its scores, which allow exactly one labelling.
         is_variable = model.skeleton.is_variable
@@ -80,7 +82,8 @@ class ChainArrays(NamedTuple):
 def _forward_in_lanes(ring: Semiring, chain: ChainArrays, margin: float = 0) -> Array:
     """The forward messages α, as (nodes, states, lanes). Each includes its node's unary.
 
-    To stay in range, each α is divided by the total of the α before it. Then `margin` is added.
+    To stay in range, each α is divided by the total of the α before it. Then `margin` is added,
+    which makes up for any weight that underflow has lost.
     """
 
     def step(alpha: Array, row: tuple) -> tuple[Array, Array]:
@@ -113,6 +116,7 @@ def _forward_maxima(_: tuple, chain: ChainArrays) -> Array:
 
 def _forward(ring: Semiring, chain: ChainArrays) -> tuple[PerState, Array]:
     """Each node's normalised α, as scores; and the normalisers, which add up to the value."""
+    # With many states, max-product is quicker vectorised along them than along the examples.
     if isinstance(ring, MaxPlus) and chain.unary.shape[1] <= MAX_STATES_IN_LANES:
         alphas = _forward_maxima((), chain)
     else:
@@ -124,13 +128,14 @@ def _forward(ring: Semiring, chain: ChainArrays) -> tuple[PerState, Array]:
 
 def _underflow_margin(like: Array) -> float:
     """A tiny weight that is added to every α: more than underflow can have taken from it."""
-    return math.exp(float_limits(like).floor)
+    return math.exp(float_limits(like).floor)  # e^-79 in float32, and e^-690 in float64
 
 
 @over_lanes
 def _both_ways(_: tuple, weights: ChainArrays) -> tuple[tuple[Array, ...], ...]:
     """On exponentiated scores, the pair (normalised α, normalisers) forwards and backwards."""
     # Scaling by a power of 2 is exact, and keeps products of small weights from underflowing.
+    # `doublings` is small enough for the product of two scaled weights not to overflow.
     scale = 2.0 ** float_limits(weights.unary).doublings
 
     def one_way(chain: ChainArrays) -> tuple[Array, Array]:
@@ -149,7 +154,8 @@ def _with_probabilities(chain: ChainArrays, t: Scalar) -> tuple[Array, ChainArra
     underflow can have put in the wrong place.
     """
     inverse_t, is_real = 1 / jnp.where(t > NEARLY_ZERO, t, 1), chain.is_real[:, None]
-    # Flat arrays get the exp that suits a large batch, whose size cannot be seen from here.
+    # `quick_exp` chooses its method by the array's shape. Flat arrays get the one that suits a
+    # large batch, whose size `vmap` hides from this code.
     unary, tables = (
         quick_exp(x.ravel() * inverse_t).reshape(x.shape) for x in (chain.unary, chain.tables)
     )
@@ -161,14 +167,14 @@ def _with_probabilities(chain: ChainArrays, t: Scalar) -> tuple[Array, ChainArra
     sending = "ta,sab->tb" if is_shared else "ta,tab->tb"
     arriving = jnp.einsum(sending, senders, tables, precision="highest")
     arriving = jnp.pad(jnp.where(is_real, arriving, senders), ((1, 0), (0, 0)), constant_values=1)
-    mass = summed(arriving * betas)
+    mass = summed(arriving * betas)  # (nodes, 1) each belief's normaliser
 
     # Underflow only loses weight, and each pass adds a margin to every state that exceeds the
     # loss. So a node's error is at most those margins, relative to the weight of all labellings
     # there. At temperature 0, or with normalisers too small to divide by, a node's error is 1.
     least_total = float_limits(mass).least_total
     is_in_range = (t > NEARLY_ZERO) & (jnp.minimum(alpha_totals, beta_totals) > least_total)
-    margins = 2 * _underflow_margin(mass) * unary.shape[1]
+    margins = 2 * _underflow_margin(mass) * unary.shape[1]  # two passes, and every state
     error = jnp.where(is_in_range, margins / (mass[:, 0] * beta_totals), 1).sum()
 
     betas = betas / mass
@@ -207,11 +213,14 @@ def _with_logs(model: Model) -> tuple[Sums, Scores]:
     rows = alphas[:-1], chain.is_real, table_rows
     (first, edges), rest = loops.scan(back, start, rows, reverse=True)
     beliefs = ChainArrays(jnp.concatenate([first[None], rest]), edges, chain.is_real).as_scores()
-    return sums_of(model, terms, alphas, beliefs.nodes), beliefs
+    return sums_of(model, terms, alphas, beliefs.nodes), beliefs  # `Sums` tracks the rounding too
 
 
 class _UnrolledInLogs(Unrolled):
-    """Differentiates the beliefs in the log domain, since with probabilities that overflows."""
+    """Differentiates the beliefs in the log domain, since with probabilities that overflows.
+
+    `Unrolled` gets a solution's derivatives by automatic differentiation of `differentiable`.
+    """
 
     def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
         return solution_of(problem.model, *_with_logs(problem.model))
@@ -219,22 +228,28 @@ class _UnrolledInLogs(Unrolled):
 
 @dataclass(frozen=True)
 class Chain(Recursion):
-    """The forward-backward algorithm. A shared table gets the sum of its edges' beliefs."""
+    """The forward-backward algorithm. A shared table gets the sum of its edges' beliefs.
+
+    These methods override those of `Recursion`, through which queries and training call them.
+    """
 
     @property
     def adjoint(self) -> Adjoint:
+        """How the solutions are differentiated."""
         return _UnrolledInLogs()
 
     def suited_to(self, model: Model) -> Algorithm:
-        """Matrix products need one family of dense square tables. Other chains run as forests."""
+        """The algorithm to run: `Forest`, unless the edges are one array of square tables."""
         square = (model.nodes.shape[1],) * 2
         is_square = [isinstance(kind, Table) and kind.form.shape == square for kind in model.kinds]
         return self if is_square == [True] else Forest()
 
     def for_every_belief(self, model: Model) -> Model:
+        """Copy a shared table to every edge, for a caller that wants each edge's own beliefs."""
         return model.with_every_row()
 
     def sum_out(self, model: Model) -> tuple[Sums, Scores]:
+        """Terms that add up to the value, and the beliefs."""
         return _with_logs(model)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -244,14 +259,17 @@ class Chain(Recursion):
         terms, beliefs, error = _with_probabilities(ChainArrays.of(model), model.temperature)
 
         def from_probabilities() -> ShrunkResult:
-            # Probabilities round only in proportion to their totals, so no partial sums count.
-            # They suffice only if no huge penalty is paid, so no penalty has to be shrunk.
+            # The log domain first shrinks huge penalties, such as -1e9, and tracks the sizes of its
+            # partial sums to bound their rounding. Neither is needed here: probabilities suffice
+            # only if no such penalty is paid, and round only in proportion to their totals.
             zero, as_scores = jnp.zeros_like(error), beliefs.as_scores()
             mean = expected_score(replace(as_scores, constant=jnp.zeros_like(error)), model.scores)
             sums = Sums(terms, size=zero, largest=zero)
+            # `mean` is the expected score, which gives the entropy. True marks the result accurate.
             return ShrunkResult(sums, as_scores, Shrinkage.none(error), mean, jnp.array(True))
 
         # One decision serves a whole batch, since a batched `cond` would run both branches.
+        # Probabilities are kept only if their error is well below the spacing of the floats.
         needs_logs = any_in_batch(~(error < epsilon(error) / 16))
         cast = loops.varying_like(model)  # under `shard_map`, gives both branches one type
         result = loops.cond(
@@ -259,7 +277,7 @@ class Chain(Recursion):
             lambda: cast(ShrunkResult.of(model, _with_logs)),
             lambda: cast(from_probabilities()),
         )
-        return result.solution(model)
+        return result.solution(model)  # adds back the model's constant, and what was shrunk
 
     def totals(self, model: Model, ring: Semiring) -> PerState:
         """Log-marginals or max-marginals: α + β, less the unary that both of them include."""
@@ -287,6 +305,6 @@ class Chain(Recursion):
         rows = alphas[:-1], noise[:-1], chain.is_real, *edge_tables
         first, rest = loops.scan(back, last, rows, reverse=True)
         labels = jnp.append(first, rest)
-        chosen = as_mask(labels, alphas.shape[1]).astype(alphas.dtype)
+        chosen = as_mask(labels, alphas.shape[1]).astype(alphas.dtype)  # one-hot beliefs
         labels = jnp.where(model.skeleton.is_variable, labels, 0)  # padding has only state 0
         return labels, sums_of(model, terms, alphas, chosen)

@@ -18,6 +18,7 @@ ENTRY_BYTES = 8  # of a float64
 class Elimination:
     """A model that is ready for variable elimination: cut to its allowed states, with an order.
 
+    `tables` holds the scores in NumPy, and each of its *terms* is a dense table with its variables.
     Any `hidden` variables come first in the order, because marginal MAP must sum them out before
     it maximises over the rest. It raises `TooLargeError` if no order found fits in `max_bytes`.
     """
@@ -26,6 +27,7 @@ class Elimination:
         self, graph: Graph, tables: Tables, max_bytes: int, hidden: np.ndarray | None = None
     ) -> None:
         self.graph, self.tables = graph, tables
+        # A variable with no states is padding.
         is_output = graph.num_states > 0 if hidden is None else (graph.num_states > 0) & ~hidden
         self.outputs = set(np.flatnonzero(is_output).tolist())  # the variables that `best` labels
         # A variable with no allowed state keeps one, whose score of -inf makes the total -inf.
@@ -42,7 +44,7 @@ class Elimination:
             self.terms.append(Term(free, allowed.reshape([counts[v] for v in free])))
 
         variables = [variable for variable, count in enumerate(counts) if count > 1]
-        last = () if hidden is None else self.outputs
+        last = () if hidden is None else self.outputs  # the variables to eliminate last
         scopes = (term.scope for term in self.terms)
         order = choose_order(variables, scopes, counts, last, max_bytes // ENTRY_BYTES)
         if len(order.variables) < len(variables):  # the order stops short if it passes the limit
@@ -73,7 +75,8 @@ class Elimination:
         marginals = {name: np.zeros(shape) for name, shape in graph.shapes.items()}
         if total == -np.inf:
             return total, marginals
-        # Views into `marginals`, one for each term: first the variables', then the factors'.
+        # Views into `marginals`, one for each term: first the variables', then the factors'. A part
+        # holds the factors that the user gave under one name, and `rows` says which they are.
         rows = [*marginals[UNARY]]
         rows += [marginals[part.name][row] for part in self.tables.parts for row in part.rows]
         of_terms = iter(buckets.marginals())

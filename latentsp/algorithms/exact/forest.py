@@ -1,12 +1,12 @@
 """Exact inference on a forest: one pass up from the leaves, and one down from the roots.
 
 Each factor has one parent node, which is the nearest to the root, and its other nodes are its
-children. A pass is a scan over the depths. It takes the factors of each *family*, which are of one
-kind and shape, as one array. An index of -1 is padding.
+children. A pass is a scan over the depths, which `model.skeleton.walk` plans. It takes the factors
+of each *family*, which are of one kind and shape, as one array. A `ring` is the arithmetic of the
+messages: sum-product or max-product, on scores.
 
-A graph's *skeleton* is its index arrays, without names or scores.
-
-The `children` of a family of factors are a (factors, positions) array of their variables.
+An index of -1 is padding, for which `take` reads a fill value, and `add_at` and `set_at` do
+nothing. `peak` is the maximum over the states, and `finite` replaces -inf by 0.
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class _TreeLevel(NamedTuple):
 
         `below` is (factors, positions, states), and holds the scores of the children's subtrees.
         """
-        mu = self.kind._messages(ring, self.entries, below)
+        mu = self.kind._messages(ring, self.entries, below)  # to every position
         return jnp.where(self.is_parent[..., None], mu, 0).sum(1)
 
 
@@ -68,6 +68,8 @@ def _scan_levels(
     def one_step(carry: Array, rows_by_family: tuple[Array, ...]) -> tuple[Array, list[Array]]:
         outputs = []
         for (family, kind, entries), rows in zip(model.factors, rows_by_family, strict=True):
+            # Despite its name, `family.children` holds all of a factor's nodes, the parent too.
+            # `family.rooted` is positive at the parent's position.
             level_entries, nodes = rows_at(entries, rows), take(family.children, rows, -1)
             is_parent = take(family.rooted, rows) > 0
             carry, output = update(carry, _TreeLevel(kind, level_entries, nodes, is_parent))
@@ -80,6 +82,7 @@ def _scan_levels(
 
 
 def _is_root(model: Model) -> PerNode:
+    """Whether each node is a root. `walk.roots` gives the root of each node's tree."""
     assert (walk := model.skeleton.walk) is not None
     return walk.roots == jnp.arange(len(walk.roots), dtype=jnp.int32)
 
@@ -91,13 +94,18 @@ def _upward(model: Model, ring: Semiring) -> tuple[PerState, Array]:
     """
 
     def in_parts(x: Array) -> Array:
-        """Add an axis of parts: three if some node sums so many messages that rounding grows."""
+        """Add an axis of parts, which `join_long_sum` later adds up and shifts to peak at 0.
+
+        There is one part, unless some node sums so many messages that rounding grows. Then there
+        are three: the whole number and the next bits, which both add up exactly, and the rest.
+        """
         return split_for_long_sum(x) if model.skeleton.has_long_sums else x[:, None]
 
     def climb(sums: Array, level: _TreeLevel) -> tuple[Array, Array]:
         """Add each factor's message to its parent's running sum, in (nodes, parts, states)."""
-        below, _ = join_long_sum(take(sums, level.children), 2)  # this adds up the parts too
+        below, _ = join_long_sum(take(sums, level.children), 2)
         mu = level.to_parent(ring, below)
+        # Shift the message to peak at 0 among the states that its parent still allows.
         is_allowed = take(sums, level.parent)[:, 0] > -jnp.inf
         top = peak(jnp.where(is_allowed, mu, -jnp.inf))
         return add_at(sums, level.parent, in_parts(mu - top)), top
@@ -142,10 +150,11 @@ def _beliefs(model: Model, ring: LogDomain, subtrees: PerState) -> Scores:
     roots = jnp.where(_is_root(model)[:, None], softmax(subtrees, ring.temperature)[0], 0)
     nodes, by_level = _scan_levels(model, descend, roots)
     # The factors' beliefs come in the order of the scan. Put each in its factor's row.
+    # Factors may share one row of scores, so `with_every_row` supplies the full shapes.
     assert (walk := model.skeleton.walk) is not None
     families = zip(model.with_every_row().scores.entries, walk.rows, by_level, strict=True)
     entries = tuple(set_at(jnp.zeros_like(like), rows, beliefs) for like, rows, beliefs in families)
-    return Scores(nodes, entries, jnp.ones((), nodes.dtype))
+    return Scores(nodes, entries, jnp.ones((), nodes.dtype))  # the constant's belief is 1
 
 
 def _backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState) -> PerNode:
@@ -156,6 +165,7 @@ def _backtrack(model: Model, ring: Semiring, subtrees: PerState, noise: PerState
 
         def choose(position: Scalar, states: Array) -> Array:
             """Fill one column of the (factors, positions) states, where -1 is not yet chosen."""
+            # A node that is chosen sends 0 for its state, and -inf for the others.
             incoming = jnp.where(states[..., None] < 0, below, one_hot_scores(states, below))
             mu = level.kind._messages(ring, level.entries, incoming)
             best = best_state((mu + incoming + level_noise)[:, position])
@@ -174,7 +184,7 @@ def sums_of(model: Model, terms: Array, subtrees: PerState, beliefs: PerState) -
     """The value's `terms`, with the sizes of the partial sums, from which rounding is bounded.
 
     A node's size is the magnitude of its subtree's score, averaged under its beliefs. That score
-    is rounded a few times in any case, and more often the more messages the node adds up.
+    is rounded `ROUNDINGS` times in any case, and more often the more messages the node adds up.
     """
     sizes = summed(beliefs * abs(finite(subtrees)))[:, 0]
     roundings = ROUNDINGS + model.degrees() / 2
@@ -183,19 +193,25 @@ def sums_of(model: Model, terms: Array, subtrees: PerState, beliefs: PerState) -
 
 @dataclass(frozen=True)
 class Forest(Recursion):
-    """Belief propagation on a graph with no loops, for factors of any kind."""
+    """Belief propagation on a graph with no loops, for factors of any kind.
+
+    `Recursion` builds every query from these three methods.
+    """
 
     def sum_out(self, model: Model) -> tuple[Sums, Scores]:
+        """Terms that add up to the value, ε ln Σ exp(θ / ε) at temperature ε; and the beliefs."""
         ring = LogDomain(model.temperature[None])
         subtrees, terms = _upward(model, ring)
         beliefs = _beliefs(model, ring, subtrees)
         return sums_of(model, terms, subtrees, beliefs.nodes), beliefs
 
     def totals(self, model: Model, ring: Semiring) -> PerState:
+        """Each node's log-marginals or max-marginals, peaking at 0."""
         subtrees, _ = _upward(model, ring)
         return _downward(model, ring, subtrees)
 
     def backtrack(self, model: Model, ring: Semiring, noise: PerState) -> tuple[PerNode, Sums]:
+        """The best labelling or, with sums and Gumbel noise, a sample; and the value's terms."""
         subtrees, terms = _upward(model, ring)
         labels = _backtrack(model, ring, subtrees, noise)
         chosen = as_mask(labels, subtrees.shape[1]).astype(subtrees.dtype)

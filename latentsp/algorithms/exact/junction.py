@@ -1,4 +1,4 @@
-"""Exact inference on a loopy graph that is *narrow* enough for a junction tree to fit.
+"""Exact inference on a loopy graph whose junction tree fits in memory.
 
 This is variable elimination as one compiled loop, which `graphs.cliques` plans. To eliminate a
 variable, the tables that hold it are added two at a time. Each such *sum* has a *message*, which is
@@ -9,9 +9,9 @@ are joint states of its other variables. A step of the loop computes a fixed num
 tables live in one flat array, and a *place* is an index into it. The array has a last axis of
 *lanes*, for the examples that share the graph under `vmap`.
 
-A *family* is a set of factors that are held as one array; its `children` are each factor's
-variables, and its `form` has their tables' shape. A graph's *skeleton* is its index arrays, without
-names or scores.
+The *value* is t ln Σ exp(score / t) at temperature t, and a `ring` is sum-product or max-product on
+scores. `finite` replaces -inf by 0. `take` reads a fill value at a negative index (padding),
+and `add_at` and `set_at` skip it.
 """
 
 import functools
@@ -55,6 +55,7 @@ class _TileStep(NamedTuple):
 
 
 def _cliques(model: Model) -> Cliques:
+    """The plan of the sums and their tiles, which is kept with the graph's other index arrays."""
     assert model.skeleton.cliques is not None
     return model.skeleton.cliques
 
@@ -62,6 +63,7 @@ def _cliques(model: Model) -> Cliques:
 def _flattened(model: Model, scores: Scores) -> Array:
     """The start of the flat array: -inf and 0, the nodes' scores, and each factor's dense table."""
     parts = [jnp.array(CONSTANTS, scores.nodes.dtype), scores.nodes]
+    # A family is an array of factors of one kind and shape. `children` has a row for each factor.
     for (family, kind, _), entries in zip(model.factors, scores.entries, strict=True):
         if not isinstance(kind, Table):  # look up a structured factor's score at every joint state
             states = jnp.stack(jnp.indices(family.form.shape, jnp.int32, sparse=False), -1)
@@ -83,9 +85,10 @@ def _scan_steps(
     closes over, which the scan must know of under `shard_map`.
     """
     end, step_size = len(carry[0]), cliques.sums.shape[1] * math.prod(cliques.tile_shape)
+    # The tiles fill the last `num_entries` places, one step after another.
     starts = jnp.arange(end - cliques.num_entries, end, step_size, dtype=jnp.int32)
     # An input entry's place is the total of three offsets: its tile's, its state's and its row's.
-    # Axis 1 of each is for the two inputs of a sum.
+    # Axis 1 of each is for the two inputs of a sum. The offset `NOWHERE` makes any total negative.
     tile_offsets = jnp.stack([side.tiles for side in cliques.inputs], 1)
     state_offsets = jnp.stack([side.states for side in cliques.inputs], 1)
     row_offsets = jnp.stack([side.rows for side in cliques.inputs], 1)
@@ -134,7 +137,7 @@ def _upward(cliques: Cliques, given: Flat, ring: Semiring) -> tuple[Flat, Array]
     flat = resize(given, [len(given) + cliques.num_entries])
     peaks = jnp.full((len(cliques.roots), given.shape[-1]), -jnp.inf, given.dtype)
     flat, peaks = _scan_steps(cliques, add_and_eliminate, (flat, peaks), given, reverse=False)
-    is_root = cliques.roots[:, None] >= 0
+    is_root = cliques.roots[:, None] >= 0  # `roots` has the place of a root's message, or else -1
     is_real = cliques.inputs[0].rows[:, :1] >= 0  # a sum that is padding has no first row
     return flat, jnp.where(is_root, take(flat, cliques.roots), jnp.where(is_real, peaks, 0))
 
@@ -164,7 +167,9 @@ def _sum_out(cliques: Cliques, data: tuple[Flat, PerLane]) -> tuple[Sums, Flat]:
 
     start = set_at(jnp.zeros_like(flat), cliques.roots, 1)
     (beliefs,) = _scan_steps(cliques, descend, (start,), (flat, t), reverse=True)
-    size = ROUNDINGS * lane_sum(beliefs * abs(finite(flat)))  # which bounds the value's rounding
+    # For the bound on the value's rounding: the expected magnitude of all the entries, times the
+    # number of roundings that is allowed for in each.
+    size = ROUNDINGS * lane_sum(beliefs * abs(finite(flat)))
     return Sums(terms, size), beliefs[: len(given)]
 
 
@@ -271,16 +276,20 @@ def _backtrack(data: tuple[Cliques, Array, Scalar | None], noise: PerState) -> t
         state = lax.argmax(scores + rows_at(noise, variable)[:states], 0, jnp.int32)
         return set_at(labels, variable, state), abs(finite(scores[state]))
 
+    # A variable's clique is its last sum. Each has a first place, other variables, and their
+    # strides in the flat array.
     by_clique = cliques.variables, cliques.starts, cliques.neighbours, cliques.strides
     start = jnp.zeros(len(noise), jnp.int32)
     labels, sizes = loops.scan(choose, start, by_clique, like=(flat, noise), reverse=True)
     # This bounds the rounding: no table is positive, so no partial sum is larger than the last.
+    # `additions` counts the sums that built each clique.
     return labels, Sums(terms, ROUNDINGS * (sizes * cliques.additions.astype(sizes.dtype)).sum())
 
 
 class _UnrolledWithOneLane(Unrolled):
     """Differentiates the beliefs under JAX's plain `vmap`.
 
+    `Unrolled` gets a solution's derivatives by automatic differentiation of `differentiable`.
     The custom batching rules, which make lanes and slice a batch, have no reverse-mode derivative.
     """
 
@@ -293,16 +302,23 @@ class _UnrolledWithOneLane(Unrolled):
 
 @dataclass(frozen=True)
 class JunctionTree(Recursion):
-    """Variable elimination. Under `vmap` it takes a large batch in slices, to bound its memory."""
+    """Variable elimination. Under `vmap` it takes a large batch in slices, to bound its memory.
+
+    These methods override those of `Recursion`, through which queries and training call them.
+    """
 
     @property
     def adjoint(self) -> Adjoint:
+        """How the solutions are differentiated."""
         return _UnrolledWithOneLane()
 
     def for_every_belief(self, model: Model) -> Model:
+        """Copy a shared table to every factor, for a caller that wants each one's own beliefs."""
         return model.with_every_row()
 
     def sum_out(self, model: Model) -> tuple[Sums, Scores]:
+        """Terms that add up to the value, and the beliefs."""
+
         def in_slices(cliques: Cliques, data: tuple) -> tuple[Sums, Array]:
             # Both go in the first argument, since `vmap_in_slices` counts memory only for that.
             solve = vmap_in_slices(lambda both, _: _sum_out_in_lanes(*both), cliques.num_entries)
@@ -325,6 +341,7 @@ class JunctionTree(Recursion):
         return jnp.where(is_variable, nodes - finite(largest(nodes)), -jnp.inf)
 
     def backtrack(self, model: Model, ring: Semiring, noise: PerState) -> tuple[PerNode, Sums]:
+        """The best labelling or, with sums and Gumbel noise, a sample; and the value's terms."""
         cliques = _cliques(model)
         t = ring.temperature[0] if isinstance(ring, LogDomain) else None
         solve = vmap_in_slices(_backtrack, cliques.num_entries)

@@ -1,8 +1,8 @@
 """The k best labellings, from any exact algorithm.
 
 All labellings are divided into *subsets*, each defined by a mask of allowed states. The best
-labelling of each subset has been listed already, and its runner-up's score is known. The next
-labelling to list is the best of the runners-up. Its subset is split in two, on a state that the
+labelling of each subset is in the result already, and its runner-up's score is known. The next
+labelling to add is the best of the runners-up. Its subset is split in two, on a state that the
 runner-up has and the subset's best lacks, so that each is the best of its half.
 """
 
@@ -33,10 +33,12 @@ class _Subsets(NamedTuple):
 
 
 def _restricted(model: Model, allowed: Array) -> Model:
+    """The model with a unary score of -inf for each state outside the (nodes, states) mask."""
     return model.with_nodes(jnp.where(allowed, model.nodes, -jnp.inf))
 
 
 def _best(algorithm: Recursion, model: Model) -> PerNode:
+    """The best labelling: max-product and backtracking, with no noise added to the choices."""
     return algorithm.backtrack(model, MaxPlus(), jnp.zeros_like(model.nodes))[0]
 
 
@@ -50,7 +52,7 @@ def _runner_up(
     """
     model = _restricted(model, allowed)
     max_marginals = algorithm.totals(model, MaxPlus())
-    is_in_best = as_mask(labels, max_marginals.shape[1])
+    is_in_best = as_mask(labels, max_marginals.shape[1])  # one-hot
     others = jnp.where(is_in_best, -jnp.inf, max_marginals).ravel()
     return model.score(labels) + others.max(), lax.argmax(others, 0, jnp.int32)
 
@@ -84,7 +86,7 @@ def best_labellings(algorithm: Recursion, model: Model, k: int) -> tuple[Array, 
     allowed = jnp.ones((k, size, states), bool)
     best = _best(algorithm, model)
     exists = jnp.arange(k) == 0
-    if not size:
+    if not size:  # a model with no variables has one labelling, which is empty
         return jnp.tile(best, (k, 1)), exists
     score, difference = runner_up(allowed[0], best)
     scores = jnp.where(exists, score, -jnp.inf)

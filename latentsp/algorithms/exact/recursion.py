@@ -4,6 +4,9 @@ A *penalty* is a huge finite negative score, such as -1e9, which would round the
 The recursions therefore run on a *shrunk* model, whose penalties are moderate but give the same
 distribution, and the difference is added to the value afterwards. If the scores that are paid are
 still so large that rounding hides the others, the solution is marked as not converged.
+
+Scores θ and beliefs b are both held as `Scores`: an array for the nodes, one for each array of
+factors, and a constant. At temperature ε the *value* is ε ln Σ exp(θ / ε). `finite` zeroes -inf.
 """
 
 import functools
@@ -34,7 +37,7 @@ class Sums(NamedTuple):
 
     @property
     def rounding(self) -> Scalar:
-        """A bound on the rounding error of the value."""
+        """A bound on the value's rounding error. Each term may be rounded `ROUNDINGS` times."""
         return epsilon(self.size) * (self.size + ROUNDINGS * abs(finite(self.terms)).sum())
 
 
@@ -73,19 +76,23 @@ def _is_accurate(model: Model, sums: Sums, beliefs: Scores) -> Scalar:
     """Whether the scores that are paid are too small for their rounding to move the marginals."""
     belief_arrays = beliefs.nodes, *beliefs.entries
     b = _flat(belief_arrays)
-    pairs = zip(model.arrays, belief_arrays, strict=True)
+    pairs = zip(model.arrays, belief_arrays, strict=True)  # the scores, in the same order
     scores = _flat(jnp.broadcast_to(x, belief.shape) for x, belief in pairs)
     uncertainty = 2 * abs(b - jnp.round(b))  # 0 for a belief of 0 or 1, and 1 for a half
     # A score that every labelling pays is a constant, and matters only by making a partial sum
     # large. If the largest partial sum is known, only the uncertain scores need to count.
     weights = jnp.minimum(b, 1) if sums.largest is None else uncertainty
     rows = weights * abs(finite(scores)), uncertainty, jnp.where(scores < 0, scores, -jnp.inf)
+    # Each row's maximum. The third is the negative score nearest to 0, the easiest to round away.
     paid, most_uncertain, least_negative = largest(jnp.stack(rows))[:, 0]
     paid = paid if sums.largest is None else jnp.maximum(paid, sums.largest)
-    # Rounding errors add up like a random walk, so n sums as large as `paid` act as √n × paid.
+    # Rounding errors add up like a random walk, so n sums as large as `paid` act as √n × paid. Here
+    # n × paid is the total magnitude of the partial sums, `sums.size / ROUNDINGS`.
     size = jnp.sqrt(paid * jnp.maximum(sums.size / ROUNDINGS, paid))
     # If all the scores are huge, rounding hides none of them, and one labelling has all the weight.
     is_certain = (most_uncertain < ACCURACY) & (-least_negative > epsilon(paid) * paid)
+    # It also suffices that no score paid is large enough to count as a penalty, or that rounding a
+    # sum of this size moves no probability by more than `ACCURACY`, the error allowed in one.
     return (paid < LEAST_PENALTY) | is_resolved(size, model.temperature) | is_certain
 
 
@@ -105,7 +112,7 @@ class ShrunkResult(NamedTuple):
         shrunk = shrinkage.of_model(model)
         sums, beliefs = sum_out(shrunk)
         is_accurate = jnp.array(True)
-        if model.nodes.size:
+        if model.nodes.size:  # a model with no variables has nothing to round
             is_accurate = _is_accurate(*lax.stop_gradient((shrunk, sums, beliefs)))
         return cls(sums, beliefs, shrinkage, _mean_score(shrunk, beliefs), is_accurate)
 
@@ -126,7 +133,11 @@ def solution_of(model: Model, sums: Sums, beliefs: Scores) -> Solution:
 
 @dataclass(frozen=True)
 class Recursion(Algorithm):
-    """An exact algorithm. A subclass supplies `sum_out`, `totals` and `backtrack`."""
+    """An exact algorithm. A subclass supplies `sum_out`, `totals` and `backtrack`.
+
+    From those, the other methods implement `Algorithm`, the interface that queries and training
+    call. A `ring` is the arithmetic: `LogDomain` for sums of probabilities, `MaxPlus` for maxima.
+    """
 
     name = "dynamic programming"
 
@@ -156,10 +167,15 @@ class Recursion(Algorithm):
 
     @functools.partial(jax.jit, static_argnums=0)  # so that its derivative reuses the trace
     def solve(self, problem: Problem) -> Solution:
+        """The value and the beliefs, for a model whose nodes' and factors' best scores are 0."""
         return ShrunkResult.of(problem.model, self.sum_out).solution(problem.model)
 
     def unbounded(self, problem: Problem) -> tuple[Algorithm, Problem, Scalar]:
-        """The problem to sample or rank: shrinking penalties keeps the labellings' order too."""
+        """The algorithm and the problem that `sample` and `k_best` use, and a status of OK.
+
+        The name is for algorithms that must first remove bounds on the states' frequencies. This
+        one only shrinks the penalties, which keeps the distribution and the labellings' order.
+        """
         shrunk = Shrinkage.of(problem.model).of_model(problem.model)
         return super().unbounded(problem._replace(model=shrunk))
 
@@ -168,6 +184,7 @@ class Recursion(Algorithm):
 
         def evaluate(nodes: PerState) -> Solution:
             model = problems[0].model.with_nodes(nodes)
+            # `prepare` shifts the best scores to 0, and `evaluate` is a differentiable `solve`.
             return self.evaluate(self.prepare(problems[0]._replace(model=model)))
 
         solutions = jax.vmap(evaluate)(jnp.stack([problem.model.nodes for problem in problems]))
@@ -182,6 +199,8 @@ class Recursion(Algorithm):
         """The exact value, raised by the most that rounding can have taken from it."""
         sums, shrinkage = solution.state.sums, solution.shrinkage
         assert shrinkage is not None
+        # This adds up the terms, the constant and what shrinking took off, rounding upwards. The
+        # last argument is the error so far: that of the sums, and that of exp and log.
         return rounded_up_total(
             model, shrinkage, [sums.terms], sums.rounding + entropy_rounding(model)
         )
@@ -201,10 +220,10 @@ class Recursion(Algorithm):
         is_proved = pays_little(model, labels)
         return Best(
             labels,
-            bound=rounded_up_total(model, shrinkage, [sums.terms], excess),
+            bound=rounded_up_total(model, shrinkage, [sums.terms], excess),  # on every score
             excess=excess,
-            is_tight=is_proved,
+            is_tight=is_proved,  # rounding alone accounts for the excess
             converged=is_proved,
-            preference=model.nodes,
+            preference=model.nodes,  # ranks the states, should a search have to repair the labels
             penalty=jnp.full_like(excess, jnp.inf),  # no finite score was taken as forbidden
         )
