@@ -1,7 +1,10 @@
 """Methods that estimate the marginals and ln Z on the host, and the choice among their answers.
 
-The deterministic methods each add an `Approximation`, of unknown error. A sampler makes several
-independent runs, whose spread shows its own error, so it can be used to judge the others.
+`estimate` takes each `Method` in order, and calls its `run` on one shared `Estimation` if its
+`suits` is true. The deterministic methods each add an `Approximation`, of unknown error. A sampler
+makes several independent runs, whose spread shows its own error, so it can judge the others.
+
+Only the *free* variables, which have more than one allowed state, are eliminated or sampled.
 """
 
 import functools
@@ -22,19 +25,21 @@ from latentsp.algorithms.search.by_buckets import FreeBuckets, buckets_of, witho
 
 DEFAULT_SECONDS = 8.0  # with no deadline, the work is planned as if this much time were left
 # Rough speeds of one core, which turn seconds into amounts of work.
-MATCHED_PER_SECOND = 3e7  # entries of `Buckets.work`, in a round of mini-buckets
+MATCHED_PER_SECOND = 3e7  # table entries, in the rounds of mini-buckets described below
 ELIMINATED_PER_SECOND = 4e6  # entries that an exact elimination holds
 LOOKUPS_PER_SECOND = 1e8  # of one table's score for one particle
 
 LARGEST_CLUSTER = 2**16  # entries of a mini-bucket's table: larger is slower and more accurate
 SMALLEST_CLUSTER = 16  # the tables are made no smaller, however short the time is
-MATCHING_ROUNDS = 6  # of mini-buckets; more rounds would need smaller tables in the same time
+# Each round is a pass up and down the mini-buckets, which tightens their bound by moment matching:
+# it moves scores between the mini-buckets of one variable, so that their beliefs in it agree.
+MATCHING_ROUNDS = 6  # more rounds would need smaller tables in the same time
 
 FEWEST_RUNS = 6  # a sampler's time is planned for this many, whose spread shows the error
-MOST_RUNS = 32  # in one turn of a sampler, however much time is left
+MOST_RUNS = 32  # in one call of `Sampling.run`, however much time is left
 FEWEST_PARTICLES = 64  # in a run, even if that leaves time for fewer runs
 MOST_PARTICLES = 2**14  # in a run; further time goes into more runs
-MAX_STATES = 2**24  # particles times variables, which bounds a run's memory
+MAX_STATES = 2**24  # a run stores a state for each particle and variable, and at most this many
 
 # A sampler's answer needs no other method if the root mean square error of a variable's marginal
 # is below this,
@@ -54,7 +59,7 @@ class Approximation(NamedTuple):
 
     method: str
     marginals: np.ndarray  # (N, K)
-    log_partition: float  # without the tables' constant
+    log_partition: float  # less `tables.constant`, the score that every labelling gets
     fallback_rank: int = 0  # if there is no sampler to judge by, the lowest rank is chosen
     has_converged: bool = True
 
@@ -63,7 +68,9 @@ class Approximation(NamedTuple):
 class Estimation(SearchState):
     """What the methods have found so far. ln Z lies between `score` and `bound`.
 
-    `score` is that of the best labelling seen, and both leave out the tables' constant.
+    From `SearchState` it inherits the model, as NumPy `tables`, and `score`, which is that of the
+    best labelling passed to `offer`. `tighten` lowers `bound`. Both numbers leave out
+    `tables.constant`, into which each variable's and factor's best score was moved.
     """
 
     bound: float = math.inf
@@ -90,7 +97,7 @@ class Estimation(SearchState):
     def full_marginals(self, beliefs: Iterable[np.ndarray]) -> np.ndarray:
         """(N, K) marginals, from the free variables' beliefs in their order of elimination."""
         assert self.mini_buckets is not None
-        buckets, forced, _ = self.mini_buckets
+        buckets, forced, _ = self.mini_buckets  # `forced` labels the variables that are not free
         marginals = np.eye(self.tables.unary.shape[1])[forced]  # the other variables are certain
         for variable, belief in zip(buckets.order, beliefs, strict=True):
             marginals[variable] = np.pad(belief, (0, marginals.shape[1] - len(belief)))
@@ -101,6 +108,7 @@ class Estimation(SearchState):
 
         A sampler has missed mass if all that it finds plausible for ln Z is below a lower bound.
         """
+        # The samplers leave out the score of the factors and unaries that hold no free variable.
         fixed_score = self.mini_buckets.fixed_score if self.mini_buckets else 0
         lower_bound, answers = self.score, []
         # After Ctrl-C another thread may call this while runs are being added, so it takes copies.
@@ -152,10 +160,12 @@ def run_mini_buckets(estimation: Estimation, max_entries: float, rounds: int) ->
     tables, is_free, order = estimation.tables, estimation.is_free, estimation.order.variables
     built = buckets_of(tables, is_free, order, max_entries)
     if not built.buckets.is_exact:  # scores will move between tables, so none may be huge
+        # A score such as -1e9 is raised to a floor that is still far below the ordinary scores.
         tables = without_penalties(tables, estimation.score_floor)
         built = buckets_of(tables, is_free, order, max_entries)
     estimation.mini_buckets, buckets = built, built.buckets
     for _ in range(1 if buckets.is_exact else rounds):
+        # The upward pass bounds ln Z of the free variables, and `fixed_score` adds the others.
         estimation.tighten(buckets.upward(temperature=1) + built.fixed_score)
         if estimation.bound == -math.inf:
             return
@@ -175,16 +185,17 @@ class WeightedMiniBuckets(Method[Estimation]):
     max_bytes: float
 
     def suits(self, estimation: Estimation) -> bool:
-        return estimation.is_within_size_limits
+        return estimation.is_within_size_limits  # few enough factors to loop over in Python
 
     def run(self, estimation: Estimation) -> None:
         tables, is_free, order = estimation.tables, estimation.is_free, estimation.order
         # An exact answer is worth a tenth of a second, even if that overruns the deadline.
         in_time = ELIMINATED_PER_SECOND * max(estimation.seconds_left, 0.1)
         in_memory = self.max_bytes / 8  # entries of float64
-        fits = order.entries <= min(in_memory, in_time)
+        fits = order.entries <= min(in_memory, in_time)  # the entries that elimination would hold
         size = math.inf if fits else float(LARGEST_CLUSTER)
         # Shrink the tables until all the rounds take at most a quarter of the time that is left.
+        # `buckets.work` is the cost of one pass over them, in table entries.
         work_per_round = MATCHED_PER_SECOND * estimation.seconds_left / 4 / MATCHING_ROUNDS
         while SMALLEST_CLUSTER < size < math.inf:
             if buckets_of(tables, is_free, order.variables, size).buckets.work <= work_per_round:
@@ -240,6 +251,8 @@ class GuidedSampling(Sampling):
         assert estimation.mini_buckets is not None
         buckets = estimation.mini_buckets.buckets
         clusters = (cluster for bucket in buckets.buckets for cluster in bucket)
+        # A cluster is one mini-bucket. Each particle reads its input tables, at an index built from
+        # the variables of its scope. The 4 is a rough allowance for the rest of the work.
         lookups = sum(4 + len(cluster.inputs) + len(cluster.scope) for cluster in clusters)
         return functools.partial(particles.run, buckets), lookups
 
@@ -252,6 +265,7 @@ class PopulationAnnealing(Sampling):
     def make_sampler(self, estimation: Estimation) -> tuple[Sampler, float]:
         assert estimation.mini_buckets is not None
         buckets, forced, _ = estimation.mini_buckets
+        # Raise huge negative scores, such as -1e9, to a floor, and keep the free variables.
         tables = without_penalties(estimation.tables, estimation.score_floor)
         population = Population(tables.given(forced, estimation.is_free), buckets.order)
         return population.run, population.lookups

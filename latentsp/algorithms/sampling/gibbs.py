@@ -2,8 +2,8 @@
 
 Both use the Gumbel-max trick: the best state after adding Gumbel noise is a draw from the softmax.
 Variables of one *colour* have no factor in common, so a Gibbs sampler updates them together.
-
-A loop's `like=` only tells `shard_map` over which devices its carry varies.
+`model.nodes` holds the (nodes, states) unary scores, and `peak` and `largest` are each row's
+maximum, as a column. `loops` has `lax`'s loops, adapted to run inside `shard_map`.
 """
 
 from dataclasses import replace
@@ -29,7 +29,7 @@ def _noise(key: Array, model: Model, index: Scalar | int) -> PerState:
 
 def exact_sample(algorithm: Recursion, key: Array, model: Model) -> PerNode:
     """Sum the variables out, and then draw each one given those already drawn."""
-    ring = LogDomain(model.temperature[None])
+    ring = LogDomain(model.temperature[None])  # sum-product on scores, at this temperature
     return algorithm.backtrack(model, ring, _noise(key, model, 0))[0]
 
 
@@ -40,7 +40,7 @@ def _coalesced(key: Array, model: Model, colours: PerNode, sweeps: Scalar) -> Pe
     mask of the states that each variable may be in. The starts have met once each has one state.
     """
     # Minima are found as maxima of the negated scores. These are capped, lest +inf meet -inf.
-    cap = -float_limits(model.nodes).lowest
+    cap = -float_limits(model.nodes).lowest  # huge, but safe to add up: 1e32 in float32
     negated = replace(model, scores=jax.tree.map(lambda x: jnp.minimum(-x, cap), model.scores))
 
     def one_sweep(carry: tuple[Scalar, Array]) -> tuple[Scalar, Array]:
@@ -48,7 +48,8 @@ def _coalesced(key: Array, model: Model, colours: PerNode, sweeps: Scalar) -> Pe
         noise = _noise(key, model, number)
 
         def update(colour: Scalar, possible: Array) -> Array:
-            # Bounds on each state's score, whichever possible states the neighbours are in.
+            # Bounds on each state's score, whichever possible states the neighbours are in. Given a
+            # mask, `conditionals` adds to the unary each factor's best score within that mask.
             high, low = model.conditionals(possible), -negated.conditionals(possible)
             low, top = jnp.minimum(low, high), peak(high)
             # A state may be drawn if, at its highest, it beats every state at its lowest.
@@ -65,6 +66,7 @@ def _coalesced(key: Array, model: Model, colours: PerNode, sweeps: Scalar) -> Pe
         return (number < sweeps) & ~has_coalesced(possible)
 
     start = jnp.int32(0), model.nodes > -jnp.inf
+    # `like` only tells `shard_map` over which devices the carry varies.
     _, possible = loops.while_loop(goes_on, one_sweep, start, like=(model.scores, key))
     return jnp.where(has_coalesced(possible), best_state(possible.astype(jnp.int8)), -1)
 
@@ -78,7 +80,7 @@ def gibbs_sample(
     so that meeting early favours no labelling. Otherwise it starts from `initial`, or at random
     where that is -1.
     """
-    colours = independent_sets(model)
+    colours = independent_sets(model)  # (nodes,) and -1 for a node that is not a variable
     # The indices from 0 to `sweeps` are used below, so the next one gives independent noise.
     met = _coalesced(jax.random.fold_in(key, sweeps + 1), model, colours, sweeps)
 
@@ -86,7 +88,7 @@ def gibbs_sample(
         noise = _noise(key, model, index + 1)
 
         def update(colour: Scalar, labels: PerNode) -> PerNode:
-            scores = model.conditionals(labels)
+            scores = model.conditionals(labels)  # of each state, with the neighbours as they are
             # A variable whose neighbours forbid all its states is drawn by its unaries alone.
             scores = jnp.where((scores > -jnp.inf).any(1, keepdims=True), scores, model.nodes)
             return jnp.where(colours == colour, best_state(scores - peak(scores) + noise), labels)

@@ -33,7 +33,10 @@ def resampled(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def run(
     buckets: Buckets, size: int, rng: np.random.Generator, deadline: float
 ) -> SamplerRun | None:
-    """One run with `size` particles, after `buckets.upward(1)`. None if the deadline passes."""
+    """One run with `size` particles. None if `time.monotonic` passes the deadline.
+
+    The buckets must already hold their messages, from an upward pass at temperature 1.
+    """
     counts = buckets.counts  # each variable's number of states, in the order of elimination
     states = np.zeros((len(counts), size), np.min_scalar_type(max(counts)))
     marginals = np.zeros((len(counts), max(counts)))
@@ -81,8 +84,9 @@ def variance(runs: list[SamplerRun]) -> float:
 def plausible_range(runs: list[SamplerRun]) -> tuple[float, float]:
     """The least and the greatest ln Z that the runs support: three standard errors either way.
 
-    If the runs are too few or too scattered for that, the least is set below their median. Each
-    estimate of Z is unbiased, so by Markov's inequality half of them are seldom much too high.
+    If the runs are too few or too scattered for that, the least is 2 below their median. Each
+    estimate of Z is unbiased, so by Markov's inequality it exceeds e² Z in under one run in seven,
+    and half of them seldom do. The greatest uses ln(1 + error) ≤ error.
     """
     logs = np.array([run.log_partition for run in runs])
     log_mean = special.logsumexp(logs) - np.log(len(runs))

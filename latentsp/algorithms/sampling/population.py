@@ -88,7 +88,8 @@ class Population:
         """Roughly how many scores one labelling looks up in one run.
 
         The number of cooling steps follows the spread of the scores, which grows as the square root
-        of the model's size.
+        of the model's size, here the logarithm of its number of labellings. The 2 scales that
+        guess, and the 4 allows for drawing the new states. The result only plans the run's size.
         """
         in_a_sweep = sum(c.starts.size + 4 * c.padding.size for c in self.colour_classes)
         return in_a_sweep * 2 * np.sqrt(np.log(self.counts).sum()) / WEIGHT_SPREAD
@@ -115,6 +116,7 @@ class Population:
             if time.monotonic() > deadline:
                 return None
             scores = self.soft_scores.take(self.strides @ states + self.starts).sum(0)
+            # The log-weights are step × score, so this step gives them a spread of `WEIGHT_SPREAD`.
             # Once all the labellings agree, their spread says nothing, so β may at most double.
             step = min(WEIGHT_SPREAD / max(scores.std(), WEIGHT_SPREAD), beta or 1, 1 - beta)
             beta += step

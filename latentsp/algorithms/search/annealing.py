@@ -1,17 +1,12 @@
 """Simulated annealing: several Gibbs samplers, or chains, run side by side as they cool.
 
-A sweep follows the schedule of message passing. Each *schedule step* updates variables that have no
-factor in common. A *slot* is one position of one factor, a *family* is an array of factors of one
-kind and shape, and a *port* holds those of a family's slots that need the same computation.
+A sweep reuses the schedule of message passing, which is among the graph's index arrays in
+`model.skeleton`. Each step of it updates variables that have no factor in common. Factors of one
+kind and shape are stored as one array, a *family*. A *slot* is one position of one factor, and a
+*port* holds those of a family's slots that need the same computation.
 
-A graph's *skeleton* is its index arrays, without names or scores.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
-
-In a *centred* model, each variable's and each factor's best score is 0. A *gap* is how far a score
-lies below the best of its variable or factor.
+The model is centred: each variable's and each factor's best score is 0. The scale of the other
+scores is `typical_gap`, the median of their distances below 0.
 """
 
 import functools
@@ -38,7 +33,7 @@ MAX_SWEEPS = 2000  # however small it is
 # Each chain's first temperature, as a multiple of the typical spread of a variable's scores.
 FIRST_TEMPERATURES = np.geomspace(1, 0.1, CHAINS)
 COOLING = 0.03  # a chain's last temperature, as a fraction of its first
-# Breaking a hard constraint costs only this many typical scores, so that hot chains can cross it.
+# Breaking a hard constraint costs only this many typical gaps, so that hot chains can cross it.
 CONSTRAINT_COST = 8
 
 
@@ -48,19 +43,20 @@ def _slot_scores(model: Model, port: Port, step: Scalar, labels: Array) -> Array
     The factor's other variables are at their (nodes, chains) `labels`. The slots are those that
     the port holds in this step of the schedule.
     """
-    family, kind, entries = model.factors[port.family]
-    factors, positions = at_step((port.rows, port.positions), step)
-    # The next arrays broadcast to (slots, states, chains, positions).
+    family, kind, entries = model.factors[port.family]  # `entries` has a row of scores per factor
+    factors, positions = at_step((port.rows, port.positions), step)  # each is (slots,)
+    # `children` lists each factor's variables. `take` and `rows_at` index rows, and accept the -1
+    # of padding. The next arrays broadcast to (slots, states, chains, positions).
     current = take(labels, rows_at(family.children, factors)).swapaxes(1, 2)[:, None]
     is_updated = positions[:, None] == np.arange(family.form.arity, dtype=np.int32)[None]
     options = np.arange(model.nodes.shape[1], dtype=np.int32)[None, :, None, None]
     joint_states = jnp.where(is_updated[:, None, None], options, current)
-    columns = kind._entry_of(joint_states, entries.shape[1])
+    columns = kind._entry_of(joint_states, entries.shape[1])  # each joint state's entry in a row
     row_starts = factors % len(entries) * entries.shape[1]  # the factors may share one row
     return rows_at(entries.ravel(), row_starts[:, None, None] + columns)
 
 
-@quick_jit(runs_long=True)
+@quick_jit(runs_long=True)  # `jax.jit`, with compiler options that suit a long loop
 def _anneal(model: Model, key: Array, labels: Array, temperatures: Array, sweeps: Scalar) -> Array:
     """Gibbs-sample the (nodes, chains) `labels`, cooling geometrically from `temperatures`."""
     assert (schedule := model.skeleton.schedule) is not None
@@ -78,7 +74,7 @@ def _anneal(model: Model, key: Array, labels: Array, temperatures: Array, sweeps
             members, owners = at_step((schedule.members, schedule.owners), step)
             slots = jnp.concatenate([_slot_scores(model, p, step, labels) for p in schedule.ports])
             scores = jnp.zeros((step_size, *slots.shape[1:]), slots.dtype).at[owners].add(slots)
-            scores += rows_at(model.nodes, members)[..., None]
+            scores += rows_at(model.nodes, members)[..., None]  # the unary scores
             # Draw each new state by inverting its cumulative distribution.
             weights = quick_exp((scores - largest(scores)) * inverse_temperatures)
             cumulative = jnp.einsum("jk,mkc->mjc", triangle, weights)
@@ -95,7 +91,7 @@ def _softened(model: Model, search: SearchState) -> Model:
     floor = -CONSTRAINT_COST * search.tables.typical_gap
     softened: list[HostOrDevice] = []
     for entries in model.scores.entries:
-        is_ordinary = entries > -search.penalty_threshold
+        is_ordinary = entries > -search.penalty_threshold  # neither -inf nor a score like -1e9
         lowest = entries[is_ordinary].min(initial=floor)  # so that no ordinary score is worse
         softened.append(np.where(is_ordinary, entries, lowest))
     return replace(model, scores=replace(model.scores, entries=tuple(softened)))
@@ -103,7 +99,11 @@ def _softened(model: Model, search: SearchState) -> Model:
 
 @dataclass(frozen=True)
 class SimulatedAnnealing(Method[SearchState]):
-    """Anneals from each variable's best unary state, and offers every chain's last labelling."""
+    """Anneals from each variable's best unary state, and offers every chain's last labelling.
+
+    `decode` calls `run` if `suits` is true. `search.offer` keeps the best labelling so far, and
+    `search.candidates` are the starts for a later local search.
+    """
 
     make_model: Callable[[], Model]  # builds the centred model in NumPy, only if it is needed
 
@@ -114,19 +114,20 @@ class SimulatedAnnealing(Method[SearchState]):
         return self.make_model()
 
     def suits(self, search: SearchState) -> bool:
-        """The sampler handles neither high-arity factors nor the inner regions of region graphs."""
+        """The sampler handles neither region graphs nor factors on very many variables."""
         if not search.is_affordable:  # the model is too large for the time that the caller gave
             return False
         forms = (family.form for family in self.model.skeleton.families)
         return not any(form.is_high_arity or form.regions for form in forms)
 
     def run(self, search: SearchState) -> None:
-        model, counts = _softened(self.model, search), search.tables.counts
+        model, counts = _softened(self.model, search), search.tables.counts  # states per variable
         assert (schedule := model.skeleton.schedule) is not None
         # A variable's score has a term for each of its factors, so it spreads as their square root.
         mean_degree = model.skeleton.degrees.sum() / len(counts)
         spread = search.tables.typical_gap * np.sqrt(mean_degree)
         temperatures = (spread * FIRST_TEMPERATURES).astype(model.nodes.dtype)
+        # Every chain reads a score for each slot and state. `owners` has an element for each slot.
         lookups_per_sweep = CHAINS * schedule.owners.size * model.nodes.shape[1]
         sweeps = np.int32(np.clip(MAX_LOOKUPS / lookups_per_sweep, MIN_SWEEPS, MAX_SWEEPS))
         start = np.tile(model.nodes.argmax(1).astype(np.int32)[:, None], CHAINS)

@@ -2,10 +2,11 @@
 
 A variable's *domain* is its remaining states, as the bits of an integer. To *revise* a constraint
 is to remove from its variables' domains the states that it no longer supports. The search branches
-on the variable with the fewest states for each conflict that its constraints have caused, and
-restarts now and then.
+on the variable with the least ratio of remaining states to conflicts (failures of its constraints),
+and restarts now and then.
 
-A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
+The model comes as NumPy `Tables`, in which each variable's and factor's best score is 0. A finite
+threshold also forbids *penalties*: huge negative scores, such as -1e9, that stand for constraints.
 """
 
 import itertools
@@ -24,11 +25,12 @@ SHORTEST_RUN = 20  # the conflicts after which the shortest runs restart
 def _constraints(tables: Tables, threshold: float) -> list[Constraint]:
     """A constraint for each factor that forbids something, by a score of -`threshold` or less."""
     constraints = []
-    for part in tables.parts:
+    for part in tables.parts:  # factors of one kind, each with a row of scores in `entries`
         shape = len(part.scopes), part.entries.shape[1]  # the factors may share one row of entries
         allowed = np.broadcast_to(part.entries > -threshold, shape)
         for row in np.flatnonzero(~allowed.all(1)):
             scope = part.scopes[row].tolist()
+            # The kind, such as a table or Potts, knows which joint states take each entry.
             constraints.append(part.kind._constraint(scope, part.shape, allowed[row]))
     return constraints
 
@@ -42,7 +44,7 @@ class Feasibility:
 
 
 class _ConstraintSearch:
-    """The domains during a depth-first search, in which scores of -`threshold` are forbidden."""
+    """The domains during a depth-first search, in which scores ≤ -`threshold` are forbidden."""
 
     def __init__(
         self, tables: Tables, threshold: float, max_revisions: int = MAX_REVISIONS
@@ -77,7 +79,7 @@ class _ConstraintSearch:
         while queue:
             index = next(iter(queue))
             constraint = self.constraints[index]
-            self.revisions += 1 + len(constraint.scope) // 8  # a high-arity one takes longer
+            self.revisions += 1 + len(constraint.scope) // 8  # 8 variables count as one more
             before = [self.domains[variable] for variable in constraint.scope]
             after = constraint.revise(before)
             for variable, old, new in zip(constraint.scope, before, after, strict=True):
@@ -159,13 +161,18 @@ def propagated(tables: Tables) -> Tables:
 
 
 class Backtracking(Method[SearchState]):
-    """Repairs an incumbent that breaks a hard constraint, or pays a huge penalty for one."""
+    """Repairs the best labelling so far, if it breaks a hard constraint or pays a penalty.
+
+    `decode` calls `run` if `suits` is true. That labelling, the incumbent, is `search.labels`.
+    `search.offer` replaces it by a better one, and `search.tighten` lowers the bound on all scores.
+    """
 
     name = "backtracking"
 
     def suits(self, search: SearchState) -> bool:
         if search.labels is None:
             return False
+        # `worst` is the lowest score that it gets from any one variable or factor.
         return search.tables.worst(search.labels) <= -search.penalty_threshold
 
     def run(self, search: SearchState) -> None:
@@ -178,7 +185,7 @@ class Backtracking(Method[SearchState]):
         for threshold in thresholds:
             found = find_feasible(tables, is_incumbent.astype(float), threshold)
             if found.labels is not None:
-                search.candidates.append(found.labels)
+                search.candidates.append(found.labels)  # a start for a later local search
                 search.offer(found.labels, self.name)
                 return
             if not found.is_proof:

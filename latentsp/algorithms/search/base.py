@@ -35,7 +35,7 @@ class SearchState:
     The scores and the bound leave out the tables' constant.
     """
 
-    tables: Tables
+    tables: Tables  # the model in NumPy; its `counts` are the variables' numbers of states
     precision: float  # the machine epsilon of the type in which the scores were given
     deadline: float | None  # by `time.monotonic`; None for a fixed, repeatable amount of work
     rng: np.random.Generator
@@ -53,10 +53,12 @@ class SearchState:
             self.labels, self.score, self.method = labels.astype(np.int32), score, method
 
     def tighten(self, bound: float) -> None:
+        """Take note of an upper bound that a method has found, if it is the least so far."""
         self.bound = min(self.bound, bound)
 
     @property
     def is_optimal(self) -> bool:
+        """Whether the incumbent is feasible, and either proved best or at the bound."""
         meets_bound = self.bound - self.score <= self.precision * abs(self.score)
         return self.score > -math.inf and (self.is_proved or meets_bound)
 
@@ -89,6 +91,7 @@ class SearchState:
         free_scopes = (
             tuple(variable for variable in scope if variable >= 0)
             for part in self.tables.parts
+            # A part's `scopes` are (factors, arity) variables. Those not free become -1.
             for scope in np.where(self.is_free[part.scopes], part.scopes, -1).tolist()
         )
         return neighbours_of(np.flatnonzero(self.is_free).tolist(), free_scopes)

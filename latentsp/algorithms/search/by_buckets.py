@@ -1,9 +1,11 @@
 """Best labellings by bucket elimination: exact, in mini-buckets, or a neighbourhood at a time.
 
-The scores are centred, so none is positive. A variable is *free* if it has a choice of states, and
-a *penalty* is a huge finite negative score. Work is counted in table entries.
+`decode` calls each method's `run` if its `suits` is true. They share a `SearchState`, whose `offer`
+keeps the best labelling so far, the *incumbent*, and whose `tighten` keeps the least upper bound.
 
-A *gap* is how far a score lies below the best of its variable or factor.
+Each variable's and factor's best score is 0, and `typical_gap` is the median distance of the others
+below 0. A *penalty* is a huge finite negative score. A variable is *free* if it has a choice of
+states. Work is counted in table entries, and `buckets.work` is that of one pass over the buckets.
 """
 
 import math
@@ -21,6 +23,7 @@ MAX_EXACT_ENTRIES = 2**25  # the most table entries that exact elimination may h
 ROUNDING = 1e-12  # the error of a bound in float64, relative to the scores that went into it
 
 CLUSTER_ENTRIES = 2**12  # of a mini-bucket's table: larger ones are slower, and bound more tightly
+# A round of moment matching moves scores between a variable's mini-buckets, so that they agree.
 MAX_MATCHING_ROUNDS = 20  # each may tighten the mini-buckets' bound, and gives another labelling
 MATCHING_WORK = 1.5e8  # a large model gets fewer rounds, to stay within this work
 
@@ -31,8 +34,8 @@ GROWTH = 1.2  # the factor by which the size grows after a neighbourhood brings 
 PATIENCE = 3  # cycles through all the sizes without a gain, before the search restarts
 MAX_STARTS = 6  # with no deadline, the search ends after this many starts
 SEARCH_WORK = 4e8  # or after this much work
-TIE_NOISE = 1e-7  # breaks ties at random, as a fraction of the typical score
-LEAST_GAIN = 1e-6  # a smaller fraction of the typical score does not count as an improvement
+TIE_NOISE = 1e-7  # breaks ties at random, as a fraction of the typical gap
+LEAST_GAIN = 1e-6  # a smaller fraction of the typical gap does not count as an improvement
 
 
 class FreeBuckets(NamedTuple):
@@ -40,7 +43,7 @@ class FreeBuckets(NamedTuple):
 
     buckets: Buckets
     forced: np.ndarray  # (N,) labels, of which those of the variables with no choice matter
-    fixed_score: float  # of the terms that hold no free variable
+    fixed_score: float  # the total of the unaries and factors that hold no free variable
 
 
 def buckets_of(
@@ -53,7 +56,10 @@ def buckets_of(
 
 
 def _relabelled(buckets: Buckets, labels: np.ndarray, floor: float) -> np.ndarray:
-    """A copy of the labels in which the buckets' variables have their best states."""
+    """A copy of the labels in which the buckets' variables have their best states.
+
+    The buckets must have had an upward pass. Scores below `floor` count as `floor` in the choice.
+    """
     relabelled = labels.copy()
     relabelled[list(buckets.order)] = buckets.labelling(floor)
     return relabelled
@@ -68,6 +74,7 @@ def without_penalties(tables: Tables, floor: float) -> Tables:
     def raised(x: np.ndarray) -> np.ndarray:
         return np.where(x > -np.inf, np.maximum(x, floor), x)
 
+    # A part is a group of factors, and its `entries` are their scores.
     parts = tuple(part.with_entries(raised(part.entries)) for part in tables.parts)
     return replace(tables, unary=raised(tables.unary), parts=parts)
 
@@ -78,6 +85,7 @@ class Eliminating(Method[SearchState]):
     name = "elimination"
 
     def suits(self, search: SearchState) -> bool:
+        """Whether there is time to loop over the factors in Python, and memory for the tables."""
         return search.is_affordable and search.order.entries <= MAX_EXACT_ENTRIES
 
     def run(self, search: SearchState) -> None:
@@ -95,20 +103,22 @@ class MiniBuckets(Method[SearchState]):
     name = "mini-buckets"
 
     def run(self, search: SearchState) -> None:
+        # `score_floor` is far below the ordinary scores, but not so low as to round them away.
         tables, order = without_penalties(search.tables, search.score_floor), search.order.variables
         buckets, forced, fixed_score = buckets_of(tables, search.is_free, order, CLUSTER_ENTRIES)
-        margin = ROUNDING * tables.largest_gap() * len(forced)  # for the scores moved about
+        # Matching rounds the scores that it moves. Allow for the largest of them, in each bucket.
+        margin = ROUNDING * tables.largest_gap() * len(forced)
         # A round passes over the buckets three times: up, to read off a labelling, and down.
         affordable_rounds = MATCHING_WORK / max(buckets.work, 1) / 3
         for _ in range(int(np.clip(affordable_rounds, 1, MAX_MATCHING_ROUNDS))):
             bound = buckets.upward(temperature=0) + fixed_score
             search.tighten(bound * (1 - ROUNDING) + margin)
             labels = _relabelled(buckets, forced, search.score_floor)
-            search.candidates.append(labels)
+            search.candidates.append(labels)  # a start for the neighbourhood search
             search.offer(labels, self.name)
             if search.should_stop:
                 return
-            buckets.downward(temperature=0)
+            buckets.downward(temperature=0)  # finds the beliefs that the next round matches
 
 
 def _random_neighbourhood(search: SearchState, centre: int, size: int) -> set[int]:
@@ -172,11 +182,13 @@ class NeighbourhoodSearch(Method[SearchState]):
     name = "neighbourhood search"
 
     def run(self, search: SearchState) -> None:
-        # The factors' hard constraints become finite costs, so that the search can cross them.
+        # Penalties, and then the factors' -inf scores, are raised to a finite floor far below the
+        # ordinary scores, so that the search can cross hard constraints.
         tables = without_penalties(search.tables, search.score_floor).raised_to(search.score_floor)
         free, work = search.order.variables, 0.0
         rank = {variable: index for index, variable in enumerate(free)}
-        # The work of one move apart from its elimination, such as scoring the whole labelling.
+        # The rough work of one move apart from its elimination: scoring the whole labelling, which
+        # grows with the model, and a fixed cost. It only decides when `SEARCH_WORK` is spent.
         overhead = 20 * (tables.num_factors + tables.unary.size) + 30_000
         for start, labels in enumerate(_starts(search, tables)):
             score, size, idle_cycles = tables.score(labels), float(MIN_NEIGHBOURHOOD), 0
@@ -190,6 +202,7 @@ class NeighbourhoodSearch(Method[SearchState]):
                 # The noise breaks ties at random, so that the search drifts across plateaus.
                 noise = search.rng.random(tables.unary.shape) * TIE_NOISE * tables.typical_gap
                 noisy = replace(tables, unary=tables.unary + noise)
+                # Fix the other variables at their labels, and eliminate these exactly.
                 buckets = Buckets(noisy.given(labels, may_move), order, math.inf)
                 buckets.upward(temperature=0)
                 labels = _relabelled(buckets, labels, -math.inf)

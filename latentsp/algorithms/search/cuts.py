@@ -1,7 +1,10 @@
 """Minimum cuts through SciPy: exact for binary submodular pairs, and as moves for metric ones.
 
-Here a cost is a negated score. A pair is *submodular* if its costs for (0, 0) and (1, 1) add up to
-no more than those for (0, 1) and (1, 0).
+Here a cost is a negated score, and each variable's and factor's least cost is 0. A pair is
+*submodular* if its costs for (0, 0) and (1, 1) add up to no more than those for (0, 1) and (1, 0).
+
+`decode` calls each method's `run` if its `suits` is true. They share a `SearchState`, whose `offer`
+keeps the best labelling so far, the *incumbent*, and whose `tighten` keeps the least upper bound.
 """
 
 from typing import NamedTuple
@@ -37,6 +40,7 @@ class BinaryChoice(NamedTuple):
             # The difference is NaN where both labels are forbidden, and then counts as 0.
             unary_costs = np.nan_to_num(difference, posinf=np.inf, neginf=-np.inf)
             pairs, pair_costs, magnitude = [np.zeros((0, 2), np.int32)], [np.zeros((0, 2))], 0.0
+            # A part is a group of pairs: `scopes` are their variables, and `at` reads their scores.
             for part in tables.parts:
                 left, right = (options[ends] for ends in part.scopes.T)
                 c00, c01, c10, c11 = (
@@ -82,8 +86,12 @@ class BinaryChoice(NamedTuple):
         residual, source = self._capacities(), len(self.unary_costs)
         # The gap limits what any edge has yet to carry. Before the first cut, it is only a guess.
         costs = np.append(self.pair_costs, self.unary_costs)
+        # The gap limits what any edge has yet to carry. Before the first cut it is a guess, a few
+        # times the largest finite cost. A larger guess would make the first units coarser.
         gap, total_flow = 4 * abs(costs[abs(costs) < np.inf]).max(initial=1e-30), 0.0
         for _ in range(MAX_REFINEMENTS):
+            # Capacities are capped at twice the gap. A flow within the gap cannot fill such an
+            # edge, so the cap does not move the cut. The unit makes that cap `MAX_CAPACITY`.
             unit = 2 * gap / MAX_CAPACITY or 1.0
             integers = residual.copy()
             integers.data = (np.minimum(residual.data, 2 * gap) / unit).astype(np.int32)
@@ -96,7 +104,7 @@ class BinaryChoice(NamedTuple):
             residual = residual - unit * flow
             gap = abs(residual) @ is_one @ ~is_one  # summed over the edges that cross the cut
             total_flow += unit * flow[[source]].data.sum(dtype=float)
-            if gap <= precision * total_flow / 2:
+            if gap <= precision * total_flow / 2:  # half, to leave room for the rounding below
                 break
         rounding = 1e-14 * (total_flow + self.magnitude)  # of the sums in float64
         return is_one[:source], gap + rounding
@@ -119,7 +127,7 @@ class MinimumCut(Method[SearchState]):
         last_states = tables.counts - 1  # 1, or 0 for a variable with a single state
         choice = BinaryChoice.between(tables, np.zeros_like(last_states), last_states)
         if choice.is_submodular:
-            is_one, gap = choice.cut(search.precision)
+            is_one, gap = choice.cut(search.precision)  # the machine epsilon of the given scores
             labels = np.where(is_one, last_states, 0)
             if (score := tables.score(labels)) > -np.inf:
                 search.offer(labels, self.name)
