@@ -1,11 +1,9 @@
 """`decode`: the best labelling, and how far from optimal it can be.
 
 This file chooses the route: one compiled algorithm, a portfolio of methods on the host, or exact
-elimination for marginal MAP. A graph is *narrow* if it is solved exactly, and otherwise *wide*.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
-
-A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
+elimination for marginal MAP. A graph is *narrow* if it is a forest or has a small junction tree,
+and otherwise *wide*. The evidence may be `Shares`, which bound the fraction of the variables that
+are in each state. A *penalty* is a huge negative score, such as -1e9, for a hard constraint.
 """
 
 import contextlib
@@ -56,7 +54,7 @@ def _by_elimination(
     elimination = plan_elimination(graph, potentials, evidence, max_bytes, hidden)
     total, labels = elimination.best()
     # The rounding error of the total is in proportion to the numbers that were added up.
-    peaks = sum(abs(term.table.max()) for term in elimination.terms)
+    peaks = sum(abs(term.table.max()) for term in elimination.terms)  # of unaries and factors
     magnitude = abs(total) + abs(elimination.tables.constant) + peaks
     if HUGE_SCORE < magnitude < np.inf:
         raise TooLargeError("its scores are too large to be added up in float64")
@@ -64,13 +62,13 @@ def _by_elimination(
     score = bound = total.astype(dtype)
     if is_feasible:  # allow for that error, and round up to the caller's type
         bound = np.nextafter((total + ROUNDING * magnitude).astype(dtype), np.inf, dtype=dtype)
-    status = flag(~is_feasible, Status.INFEASIBLE)
-    fields: tuple = labels, score, bound, is_feasible, status
+    status = flag(~is_feasible, Status.INFEASIBLE)  # or else OK
+    fields: tuple = labels, score, bound, is_feasible, status  # a feasible answer is optimal
     result = replace(Decoding(*fields), method=Eliminating.name, is_exact=np.True_)
     return jax.device_put(result)
 
 
-@in_any_mesh
+@in_any_mesh  # lets it run under a device mesh that the caller has set
 def decode(
     graph: Graph,
     potentials: Potentials,
@@ -122,14 +120,16 @@ def decode(
         raise ValueError(
             f"seconds must be a positive number, and works only outside jit; got {seconds}"
         )
+    # Elimination loops over the variables in Python, so a large model must be given `seconds`.
     may_eliminate = seconds is not None or graph.num_variables <= MAX_DEFAULT_VARIABLES
     if hidden is not None and is_on_the_host and may_eliminate:
         with contextlib.suppress(TooLargeError):
             result = _by_elimination(graph, unrounded, evidence, hidden, dtype_of(potentials))
-            report(result.status, "decode")
+            report(result.status, "decode")  # warns unless the status is OK
             return result
     has_shares = as_label(evidence)._bounds() is not None
     # The portfolio handles neither `Shares` nor hidden variables, and a tree has no need of it.
+    # Nor has a graph that the user built with `junction_tree`. `decoding` is the compiled route.
     is_compiled = graph.is_forest or graph.is_junction_tree or has_shares or hidden is not None
     if is_compiled or not is_on_the_host:
         result = run_query(decoding, graph, potentials, evidence, settings, hidden)

@@ -2,8 +2,9 @@
 
 A query is a function of a graph and checked arguments. It builds a model, calls one jitted function
 that sees no names and no exact sizes, and unpacks what that returns. With concrete arguments all
-but that call runs in NumPy, on a graph whose sizes are rounded up to the standard padded sizes.
-Otherwise the whole query is traced.
+but that call runs in NumPy, on a graph whose arrays are padded to one of a few standard sizes, so
+that graphs of similar size give the jitted function the same shapes. Otherwise the whole query is
+traced. `Checked` potentials are a dict that has passed `check_potentials`.
 """
 
 import functools
@@ -29,7 +30,7 @@ _jitted = functools.cache(jax.jit)  # one wrapper for each query, which keeps it
 def run_query(query: Callable[..., T], graph: Graph, potentials: Checked, *arguments: object) -> T:
     """Call `query(graph, potentials, *arguments)`, in NumPy if they are all concrete."""
     if is_concrete(graph, potentials):
-        raise_on_bad_scores(graph, potentials)
+        raise_on_bad_scores(graph, potentials)  # NaN or +inf
     if not is_concrete(graph, potentials, arguments):
         return _jitted(query)(graph, potentials, *arguments)
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # silent, as JAX is

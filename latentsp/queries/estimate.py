@@ -1,10 +1,11 @@
 """`estimate`: the true marginals and ln Z, as well as a series of methods can find them in time.
 
-The methods run on the host, and each adds its answer to one `Estimation`. A graph is *wide* if it
-is too large to solve exactly.
+The methods run on the host. Each one that `suits` the model is `run` in order, and adds its answer
+to one `Estimation`. That holds the model as NumPy `tables`, in which each variable's and factor's
+best score has been moved into `tables.constant`.
 
-A graph's *skeleton* is its index arrays, without names or scores. `Shares` are bounds on the
-fraction of the variables that is in each state, and Lagrange multipliers enforce them.
+A graph is *wide* if it is too large to solve exactly. Evidence in the form of `Shares`, which bound
+the fraction of the variables in each state, is refused.
 """
 
 import math
@@ -81,9 +82,10 @@ class Propagation(Method[Estimation]):
     graph: Graph
     potentials: Potentials
     evidence: GivenLabel
-    counting: str  # "bethe" or "trw"
+    counting: str  # the approximate entropy: "bethe", or "trw" for tree-reweighting
 
     def suits(self, estimation: Estimation) -> bool:
+        """Run if there is no answer yet, or if there is time and no sampler is precise enough."""
         if not estimation.approximations:
             return True
         if self.counting == "trw":
@@ -93,6 +95,7 @@ class Propagation(Method[Estimation]):
 
     def run(self, estimation: Estimation) -> None:
         graph, sweeps = self.graph, DEFAULT_SOLVER.max_sweeps
+        # Only a loopy graph has a schedule of sweeps. `sweep_work` is the entries that one reads.
         if estimation.deadline is not None and graph.skeleton.schedule is not None:
             seconds = (estimation.seconds_left - COMPILE_SECONDS) / 2  # leave half for what follows
             affordable = SWEPT_PER_SECOND * seconds / sweep_work(graph)
@@ -101,17 +104,19 @@ class Propagation(Method[Estimation]):
         counting = None if graph.is_region_graph or graph.is_forest else self.counting
         settings = check_settings(graph, temperature=1.0, counting=counting, solver=Solver(sweeps))
         checked = check_potentials(graph, self.potentials), check_evidence(graph, self.evidence)
+        # This is `infer` without its warnings. The empty `Messages` mean no warm start.
         result = to_host(run_query(inference, graph, *checked, settings, Messages({})))
         constant = estimation.tables.constant  # which the estimation's figures leave out
         estimation.tighten(float(result.bound) - constant)
-        if result.status <= Status.NOT_CONVERGED:
+        if result.status <= Status.NOT_CONVERGED:  # that or OK, so there are marginals
             name = PROPAGATION_NAMES.get(counting or "", "message passing")
             marginals = result.marginals[UNARY].astype(float)
             log_partition, converged = (
                 float(result.log_partition) - constant,
                 bool(result.converged),
             )
-            # Only converged loopy belief propagation is preferred to mini-buckets, whose rank is 1.
+            # If no sampler can judge the answers, the lowest rank is chosen. Only converged loopy
+            # belief propagation is preferred to mini-buckets, whose rank is 1.
             rank = (0 if counting == "bethe" else 2) if converged else 3
             estimation.add(Approximation(name, marginals, log_partition, rank, converged))
             estimation.is_exact = settings.is_exact
@@ -134,7 +139,7 @@ def start_estimation(
     checked, graph = to_host(check_potentials(graph, potentials)), to_host(graph)
     raise_on_bad_scores(graph, checked)
     evidence = check_evidence(graph, refuse_shares(evidence, caller))
-    merged = merge_potentials(graph, checked, evidence)
+    merged = merge_potentials(graph, checked, evidence)  # adds up duplicates, applies evidence
     precision, rng = float(np.finfo(merged.constant.dtype).eps), np.random.default_rng(seed)
     estimation = Estimation(Tables.of(graph, merged), precision, deadline, rng)
     if estimation.is_within_size_limits:  # rule out the states that the hard constraints exclude
@@ -158,6 +163,7 @@ def best_estimate(estimation: Estimation, graph: Graph, status: Status = Status.
     # ln Z lies between the score of any one labelling and the bound.
     log_partition = min(max(best.log_partition, estimation.score), bound)
     # The bound must allow for the rounding of the scores to the type in which they were given.
+    # `precision` is its epsilon, and `offset_size` adds up the magnitudes within the constant.
     margin = 2 * estimation.precision * (abs(bound) + tables.offset_size + len(tables.counts))
     is_variable = np.asarray(graph.num_states) > 0  # and not padding
     return Estimate(
@@ -190,6 +196,8 @@ def estimate_without_warning(
 
     if notify := on_search.get(None):  # the command line listens, to print a result on Ctrl-C
         notify(result_so_far)
+    # Mini-buckets come first because the samplers start from them. Each `time_fraction` is of the
+    # time that is then left, so the first two samplers leave most of it for what follows.
     methods: list[Method[Estimation]] = [
         WeightedMiniBuckets(max_bytes),
         GuidedSampling(time_fraction=0.2),

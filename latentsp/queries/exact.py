@@ -1,7 +1,6 @@
 """`exact`: marginals, ln Z and the best labelling, by variable elimination on the host.
 
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
+It refuses `Shares`, the evidence that bounds the fraction of the variables in each state.
 """
 
 import numpy as np
@@ -63,8 +62,8 @@ def plan_elimination(
         )
     if not max_bytes >= 0:
         raise ValueError(f"max_bytes must not be negative; got {max_bytes}")
-    # The model's own tables are limited too, at 32 bytes an entry. A small `max_bytes` does not
-    # lower that limit, and applies only to the elimination.
+    # The model's own tables are limited too, at 32 bytes an entry, which is room for four float64
+    # copies. A small `max_bytes` does not lower that limit, and applies only to the elimination.
     max_entries = max(max_bytes, DEFAULT_MAX_BYTES) // 32
     tables = checked_tables(graph, potentials, evidence, max_entries)
     return Elimination(to_host(graph), tables, max_bytes, hidden)
@@ -105,5 +104,5 @@ def exact(
     log_partition, marginals = summing.marginals()
     score, labels = maximising.best()
     status = np.int32(Status.OK if log_partition > -np.inf else Status.INFEASIBLE)
-    report(status, "exact")
+    report(status, "exact")  # warns unless the status is OK
     return Exact(marginals, log_partition, labels, score, status)

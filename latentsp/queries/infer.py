@@ -1,10 +1,9 @@
 """`infer`: marginals and the log-partition function.
 
-A graph is *narrow* if it is solved exactly, and otherwise *wide*. θ are the scores, b the beliefs,
-ε the temperature, and c the counting numbers that weight each belief's entropy H(b).
-
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
+θ are the scores, b the beliefs, ε the temperature, and c the counting numbers that weight each
+belief's entropy H(b). A graph is *narrow* if it is solved exactly, and otherwise *wide*. The
+evidence may be `Shares`: bounds, which Lagrange multipliers enforce, on the fraction of the
+variables in each state.
 """
 
 from dataclasses import replace
@@ -77,7 +76,7 @@ class Inference:
     __repr__ = brief_repr
 
 
-@in_any_mesh
+@in_any_mesh  # lets it run under a device mesh that the caller has set
 def infer(
     graph: Graph,
     potentials: Potentials,
@@ -124,6 +123,7 @@ def infer(
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
     settings = check_settings(graph, temperature, counting, solver)
+    # `run_query` calls the function in NumPy if the arguments are concrete, or else under `jit`.
     result = run_query(
         inference, graph, potentials, evidence, settings, check_messages(graph, messages)
     )
@@ -142,12 +142,14 @@ def _unless_infeasible(
     """
     factors = (potential for name, potential in potentials.items() if name != UNARY)
     has_constraints = any(np.isneginf(factor._parameters).any() for factor in factors)
+    # Only -inf scores forbid anything. The search runs in Python, so a large model skips it.
     if not has_constraints or graph.num_variables > MAX_DEFAULT_VARIABLES:
         return result
     tables = Tables.of(graph, merge_potentials(graph, potentials, evidence))
     beliefs = np.asarray(result.marginals[UNARY])
     if tables.score(beliefs.argmax(1)) > -np.inf:  # the likeliest states are feasible
         return result
+    # Backtrack, trying the likeliest states first. `is_proof` is False if the search gave up.
     found = find_feasible(tables, beliefs, threshold=np.inf, max_revisions=MAX_REVISIONS)
     if found.labels is not None or not found.is_proof:
         return result
@@ -161,7 +163,7 @@ def _unless_infeasible(
     return replace(result, **jax.device_put(changes))
 
 
-@quick_jit("algorithm")
+@quick_jit("algorithm")  # `jax.jit`, tuned to compile quickly; the algorithm is static
 def _solve(algorithm: Algorithm, problem: Problem) -> tuple[Solution, Scores, Scalar]:
     """The compiled part of `infer`: the solution, the beliefs, and the bound on ln Z."""
     # Factors that share one table of scores must each get beliefs of their own.
@@ -169,11 +171,12 @@ def _solve(algorithm: Algorithm, problem: Problem) -> tuple[Solution, Scores, Sc
     solution = algorithm.evaluate(problem)
     # This copy's state depends on the scores, so that the marginals can be differentiated.
     differentiable = algorithm.adjoint.follow(algorithm, problem, solution)
+    # The beliefs are a gradient in the scores, so a shared table is copied to each of its factors.
     beliefs = algorithm.beliefs(problem.model.with_every_row(), differentiable)
     bound = algorithm.bound(*lax.stop_gradient((problem.model, solution, beliefs)))
     # An infeasible model has beliefs of 0.
     beliefs = jax.tree.map(lambda b: jnp.where(solution.value > -jnp.inf, b, 0), beliefs)
-    return solution._replace(state=None), beliefs, bound
+    return solution._replace(state=None), beliefs, bound  # the caller does not need the state
 
 
 def inference(
@@ -184,9 +187,11 @@ def inference(
     messages: Messages,
 ) -> Inference:
     """`infer` for checked arguments: build the model, solve it, and key the results by group."""
+    # `pose` builds the model in the algorithms' arrays, and `prepare` shifts its best scores to 0.
     algorithm, problem = settings.pose(graph, potentials, evidence, messages)
     problem = algorithm.prepare(problem)
     solution, beliefs, bound = to_host(_solve(algorithm, problem))
+    # Bad values that were traced could not raise an error, so `settings.status` flags them.
     status = worst(settings.status(graph, potentials, evidence), solution.status)
     marginals = marginals_of(graph, potentials, problem.model, beliefs)
     marginals, value, bound = nan_on_bad_input(status, (marginals, solution.value, bound))

@@ -1,7 +1,6 @@
 """`mini_buckets`: marginals and a bound on ln Z, by elimination with tables of bounded size.
 
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
+It refuses `Shares`, the evidence that bounds the fraction of the variables in each state.
 """
 
 from latentsp.algorithms.sampling.estimating import run_mini_buckets
@@ -32,7 +31,7 @@ def mini_buckets(
         graph, potentials, evidence: as for `infer`, but not `Shares`.
         max_entries: the most entries in the table of one cluster of variables. Time and memory are
             in proportion to it.
-        rounds: how many times the clusters' beliefs are matched, to tighten the bound.
+        rounds: how many times the clusters' beliefs are moved to agree, to tighten the bound.
 
     Returns:
         An `Estimate`.
@@ -48,6 +47,8 @@ def mini_buckets(
     """
     if not (max_entries >= 1 and rounds >= 1):
         raise ValueError(f"max_entries and rounds must be positive; got {max_entries} and {rounds}")
+    # This is the first method of `estimate`, run alone. It adds its answer to an `Estimation`,
+    # which holds the checked model. With no deadline and no sampling, the seed has no effect.
     estimation = start_estimation(
         graph, potentials, evidence, seconds=None, seed=0, caller="mini_buckets"
     )
@@ -58,5 +59,5 @@ def mini_buckets(
         )
     run_mini_buckets(estimation, max_entries, rounds)
     result = best_estimate(estimation, graph)
-    report(result.status, "mini_buckets")
+    report(result.status, "mini_buckets")  # warns unless the status is OK
     return result

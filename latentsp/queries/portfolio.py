@@ -1,11 +1,9 @@
 """Outside `jit`, decode a loopy graph by a series of methods, until one proves a labelling best.
 
-The methods all update one `SearchState`, which holds the best labelling and the least bound so far.
-
-A *family* is a set of factors that are held as one array. A graph's *skeleton* is its index arrays,
-without names or scores.
-
-In a *centred* model, each variable's and each factor's best score is 0.
+Each method that `suits` the model is `run` on one `SearchState`, whose `offer` keeps the best
+labelling so far, and whose `tighten` keeps the least upper bound. It holds the model as NumPy
+`tables`, which are *centred*: each variable's and factor's best score is moved into
+`tables.constant`, which the search's score and bound leave out.
 """
 
 import time
@@ -37,6 +35,7 @@ from latentsp.queries.relaxation import Decoding, decoding
 
 MAX_SWEPT_ENTRIES = 1e9  # the table entries that message passing may read, if other methods follow
 FEWEST_SWEEPS = 50  # no budget of work or time cuts message passing to fewer sweeps than this
+# The names that exact methods report. `Recursion` is the base of the compiled exact algorithms.
 EXACT_METHODS = MinimumCut.name, Eliminating.name, Recursion.name
 
 # A listener, which the command line sets. `decode` and `estimate` pass it a function that returns
@@ -51,14 +50,16 @@ class DecodingProblem(NamedTuple):
     graph: Graph
     potentials: Checked
     evidence: CheckedLabel
-    settings: Settings
+    settings: Settings  # the solver's limits, and the compiled algorithm that suits the graph
 
 
 def sweep_work(graph: Graph) -> int:
     """The table entries that one sweep of message passing reads, padding included; at least 1."""
     assert (schedule := graph.skeleton.schedule) is not None
     work = 1
-    for port in schedule.ports:  # a port holds messages that each read a table of the same shape
+    # A port is a batch of messages from one array of factors, with an element of `rows` for each.
+    # Every such message reads one padded table, of `tile_size` entries.
+    for port in schedule.ports:
         form = graph.skeleton.families[port.family].form
         work += port.rows.size * form.tile_size(form.ports[port.number])
     return work
@@ -76,18 +77,20 @@ class Relaxation(Method[SearchState]):
 
     def run(self, search: SearchState) -> None:
         graph, potentials, evidence, settings = self.problem
-        # A regular grid has a decoder of its own, which needs its exact shape.
+        # A regular grid has a decoder of its own, which needs its exact shape. Other graphs are
+        # padded to standard sizes, so that they can share a compiled program.
         graph = to_host(graph) if graph.lattice else with_padded_sizes(graph)
         asked = sweeps = settings.solver.max_sweeps
         if search.is_affordable:  # other methods will follow, so leave time for them
             budget = max(MAX_SWEPT_ENTRIES / sweep_work(graph), FEWEST_SWEEPS)
             sweeps = np.int32(min(asked, budget))
         settings = replace(settings, solver=replace(settings.solver, max_sweeps=sweeps))
+        # Labels that break a constraint are not repaired here, since `Backtracking` follows.
         result = decoding(graph, potentials, evidence, settings, hidden=None, repairs=False)
         labels = np.maximum(result.labels, 0)  # the search gives padding state 0, not -1
         search.offer(labels, result.method)
         search.tighten(float(result.bound) - search.tables.constant)
-        search.candidates.append(labels)
+        search.candidates.append(labels)  # a start for the neighbourhood search
         search.is_proved = bool(result.optimal)
         self.is_cut_short = bool(sweeps == asked and result.status == Status.NOT_CONVERGED)
 
@@ -97,12 +100,13 @@ def _as_decoding(search: SearchState, graph: Graph, dtype: np.dtype, status: Sta
     tables, is_feasible = search.tables, search.score > -np.inf
     bound = max(search.bound, search.score)
     if bound > -np.inf:  # allow for the rounding of the scores, and of the bound, to `dtype`
+        # `precision` is its epsilon, and `offset_size` adds up the magnitudes within the constant.
         bound += tables.constant + 2 * search.precision * (abs(bound) + tables.offset_size)
     if not is_feasible and status != Status.INTERRUPTED:
         status = Status.NO_LABELLING if bound > -np.inf else Status.INFEASIBLE
     labels = tables.unary.argmax(1) if search.labels is None else search.labels
     fields: tuple = (
-        np.where(graph.num_states > 0, labels, -1).astype(np.int32),
+        np.where(graph.num_states > 0, labels, -1).astype(np.int32),  # -1 for padding
         np.asarray(search.score + tables.constant, dtype),
         np.asarray(bound, dtype),
         np.asarray(search.is_optimal),
@@ -117,7 +121,8 @@ def methods_for(problem: DecodingProblem) -> list[Method[SearchState]]:
     graph, potentials, evidence, settings = problem
 
     def model_for_annealing() -> Model:
-        # A model that is built for message passing keeps the schedule, which the sampler follows.
+        # The sampler follows the schedule of message passing. A model keeps that only if it is
+        # built for such an algorithm, so `pose` is asked to build it for `BlockDescent`.
         with_schedule = replace(settings, algorithm=BlockDescent())
         _, posed = with_schedule.pose(with_padded_sizes(graph), potentials, evidence)
         return posed.model.centred()
@@ -143,6 +148,7 @@ def by_portfolio(
     """Run each method that suits the model, until there is a proof, the time ends, or Ctrl-C."""
     deadline = None if seconds is None else time.monotonic() + seconds
     graph = to_host(problem.graph)
+    # Add up duplicate factors, and apply the evidence to the unaries.
     merged = merge_potentials(graph, problem.potentials, problem.evidence)
     dtype, methods = merged.constant.dtype, choose_methods(problem)
     precision, rng = float(np.finfo(dtype).eps), np.random.default_rng(seed)

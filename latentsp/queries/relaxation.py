@@ -1,13 +1,13 @@
 """Decoding by one compiled algorithm: an exact one, or else by rounding the linear relaxation.
 
-A labelling's *excess* is the most by which another can beat it. A *centred* model has the best
-score of each variable and factor at 0, and a *penalty* is a huge finite negative score. In marginal
-MAP the *hidden* variables are summed out, and the others are the *outputs*.
+An algorithm returns a `Best`: labels, a bound on all scores, and the *excess*, which is the most by
+which another labelling can beat them. It works on a *prepared* problem, whose model is *centred*:
+the best score of each variable and factor is 0. This file scores the labels on the given model, and
+decides whether they are proved optimal.
 
-A graph's *skeleton* is its index arrays, without names or scores.
-
-The *clamped problem* is inference given an example's labels, and the *free problem* is inference
-without them.
+A *penalty* is a huge finite negative score. `Shares` are evidence that bounds the fraction of the
+variables in each state. In marginal MAP the *hidden* variables are summed out, and the others are
+the *outputs*.
 """
 
 from dataclasses import replace
@@ -40,8 +40,9 @@ from latentsp.model.model import Model
 from latentsp.model.potentials import Checked, with_low_arity_tables
 from latentsp.model.tables import Tables
 
-# A labelling counts as optimal if its excess is within so many roundings of its own terms.
-PROOF_ROUNDINGS = 4096  # if the algorithm has shown, region by region, that rounding is the cause
+# A labelling counts as optimal if its excess is within so many roundings of its own terms. A
+# larger number proves more labellings, and each less precisely.
+PROOF_ROUNDINGS = 4096  # if the algorithm has shown, factor by factor, that rounding is the cause
 GAP_ROUNDINGS = 64  # if all that is known is the gap between the score and the bound
 LIKELY = 0.9  # marginal MAP keeps the states with at least this fraction of the highest belief
 
@@ -88,10 +89,11 @@ def _as_decoding(best: Best, score: Scalar, magnitude: Scalar, optimal: Scalar) 
     is_feasible = fixed_score > -jnp.inf
     score_rounding = epsilon(magnitude) * jnp.nan_to_num(magnitude)
     # The score plus the excess is a second upper bound, which may be tighter than the algorithm's.
+    # `raised` allows for one more rounding, that of this sum.
     above_score = raised(fixed_score + (best.excess + score_rounding), 1)
     bound = jnp.minimum(best.bound, jnp.where(is_feasible, above_score, jnp.inf))
     bound = jnp.maximum(bound, fixed_score)
-    status = worst(
+    status = worst(  # the gravest of the statuses whose conditions hold
         flag(~best.converged & ~optimal, Status.NOT_CONVERGED),
         flag(~is_feasible, Status.NO_LABELLING),
         flag(bound == -jnp.inf, Status.INFEASIBLE),
@@ -107,6 +109,7 @@ def _magnitude(model: Model, labels: PerNode) -> Scalar:
 
 def _is_rounding(excess: Scalar, model: Model, magnitude: Scalar, roundings: int) -> Scalar:
     """Whether the excess is within so many roundings of the magnitude, plus 1 for each term."""
+    # `num_regions` counts the terms: the variables and the factors.
     scale = magnitude + model.skeleton.num_regions.astype(magnitude.dtype)
     return excess <= roundings * epsilon(magnitude) * scale
 
@@ -117,7 +120,9 @@ def _scored(model: Model, centred: Model, best: Best) -> Decoding:
     # huge score that no labelling can reach does so in the centred one.
     magnitude = _magnitude(model, best.labels)
     smaller = jnp.minimum(magnitude, _magnitude(centred, best.labels))
+    # `is_tight` is the algorithm's finding that rounding alone accounts for the excess.
     optimal = best.is_tight & _is_rounding(best.excess, model, smaller, PROOF_ROUNDINGS)
+    # `offset_size` adds up the magnitudes that went into the model's constant, which rounds too.
     return _as_decoding(best, model.score(best.labels), magnitude + model.offset_size, optimal)
 
 
@@ -140,9 +145,10 @@ def _scored_with_hidden(
 ) -> Decoding:
     """Score a labelling for marginal MAP: clamp the outputs, and sum out the hidden variables."""
     model, labels = problem.model, jnp.where(hidden, -1, best.labels)
+    # Unary scores of -inf for all but each output's label. A label of -1 allows every state.
     clamps = one_hot_scores(jnp.where(model.skeleton.is_variable, labels, -1), model.nodes)
     clamped = algorithm.prepare(problem._replace(model=model.with_nodes(model.nodes + clamps)))
-    score = algorithm.evaluate(clamped).value
+    score = algorithm.evaluate(clamped).value  # ln Z given the outputs
     excess = jnp.maximum(best.bound - lax.stop_gradient(score), 0)
     magnitude = abs(finite(score - clamped.model.scores.constant))
     # Message passing only estimates that score, and so proves nothing.
@@ -165,10 +171,11 @@ def _marginal_map(algorithm: Algorithm, problem: Problem, hidden: PerNode) -> Be
     is_likely = hidden[:, None] | (beliefs >= LIKELY * beliefs.max(1, keepdims=True))
     restricted = model.with_nodes(jnp.where(is_likely, model.nodes, -jnp.inf))
     best = algorithm.best(algorithm.prepare(problem._replace(model=restricted)))
+    # If the labels need a repair, its search tries the states of highest `preference` first.
     return best._replace(bound=bound, converged=solution.converged, preference=beliefs)
 
 
-@quick_jit("algorithm")
+@quick_jit("algorithm")  # `jax.jit`, tuned to compile quickly; the algorithm is static
 def _decode(
     algorithm: Algorithm, problem: Problem, prepared: Problem, hidden: PerNode | None
 ) -> tuple[Decoding, Best]:
@@ -187,7 +194,7 @@ def _polish(
 ) -> Decoding:
     """Improve the feasible labels that backtracking found, a variable at a time, and score them."""
     centred = problem.model.centred()
-    labels = rounding.improve(centred, found.labels)
+    labels = rounding.improve(centred, found.labels)  # iterated conditional modes
     excess = found.bound - problem.model.score(labels)
     is_tight = _is_rounding(excess, centred, _magnitude(centred, labels), GAP_ROUNDINGS)
     best = found._replace(
@@ -214,23 +221,26 @@ def decoding(
     if hidden is not None:  # marginal MAP adds to the factors' scores, so it needs dense tables
         potentials, hidden = with_low_arity_tables(graph, potentials), hidden_nodes(graph, hidden)
     algorithm, problem = settings.pose(graph, potentials, evidence)
+    # On a regular grid, general message passing gives way to a version that is specialised to it.
     if algorithm == BlockDescent() and hidden is None and graph.lattice:
-        algorithm = Wavefront.on(graph)  # message passing that is specialised to regular grids
+        algorithm = Wavefront.on(graph)
     result, best = to_host(_decode(algorithm, problem, algorithm.prepare(problem), hidden))
     # A gap this large suggests that rounding the beliefs broke a hard constraint, or paid a penalty
     # that stands for one. `best.penalty` is the cost from which a score counted as forbidden.
     if repairs and is_concrete(result) and result.bound - result.score >= best.penalty / 2:
         tables = Tables.of(graph, merge_potentials(graph, potentials, evidence))
-        preference = resize(best.preference, tables.unary.shape)  # without the padding
+        # The search tries each variable's states in order of preference. This crops the padding.
+        preference = resize(best.preference, tables.unary.shape)
         found = find_feasible(tables, preference, best.penalty)
         if found.labels is not None:
             repaired = best._replace(labels=resize(found.labels, best.labels.shape))
             result = to_host(_polish(algorithm, problem, hidden, repaired))
         elif found.is_proof and best.penalty == np.inf:  # the -inf scores alone forbid everything
             result = replace(result, bound=result.score, status=np.int32(Status.INFEASIBLE))
+    # Bad values that were traced could not raise an error, so `settings.status` flags them.
     status = worst(result.status, settings.status(graph, potentials, evidence))
     labels = result.labels[: graph.num_variables]
-    labels = namespace(labels, graph).where(graph.num_states > 0, labels, -1)
+    labels = namespace(labels, graph).where(graph.num_states > 0, labels, -1)  # NumPy's, or JAX's
     score, bound = nan_on_bad_input(status, (result.score, result.bound))
     optimal = result.optimal & (status == Status.OK.value)
     # With hidden variables or `Shares` even an exact algorithm approximates, unless it has a proof.

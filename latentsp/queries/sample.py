@@ -1,11 +1,9 @@
 """`sample` and `k_best`: random labellings, and those with the highest scores.
 
-A graph is *narrow* if it is solved exactly, and otherwise *wide*. A *penalty* is a huge finite
-negative score.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
-
-In a *centred* model, each variable's and each factor's best score is 0.
+A graph is *narrow* if it is solved exactly, by a `Recursion`, and otherwise *wide*. The algorithms
+run on a *prepared* problem, whose model is *centred* for precision: each variable's and factor's
+best score is 0. A *penalty* is a huge finite negative score. The evidence may be `Shares`, which
+bound the fraction of the variables that are in each state.
 """
 
 import operator
@@ -71,14 +69,14 @@ def _labelling(
     """The result for one labelling or for k, with -1 for padding and for forbidden labellings."""
     # Only an exact algorithm's failure proves that no labelling is feasible.
     failure = Status.INFEASIBLE if graph.is_narrow else Status.NO_LABELLING
-    status = worst(status, flag(score.max() == -np.inf, failure))
+    status = worst(status, flag(score.max() == -np.inf, failure))  # `flag` gives OK if it is false
     is_variable = (graph.num_states > 0)[(None,) * score.ndim]  # with any leading axis of k
     is_real = is_variable & (score[..., None] > -np.inf)
     labels = namespace(is_real).where(is_real, labels[..., : graph.num_variables], -1)
     return Labelling(labels, nan_on_bad_input(status, score), status, np.bool_(graph.is_narrow))
 
 
-@in_any_mesh
+@in_any_mesh  # lets it run under a device mesh that the caller has set
 def sample(
     key: Array,
     graph: Graph,
@@ -116,12 +114,14 @@ def sample(
     True
     """
     potentials, evidence = check_potentials(graph, potentials), check_evidence(graph, evidence)
+    # `initial` is checked as evidence is, except that objects such as `Shares` are refused.
     initial = check_evidence(graph, only_plain(initial, "initial"), "initial")
     if initial is not None and initial.ndim != 1:
         raise ValueError("initial must be (N,) integers, not a mask")
     if is_concrete(sweeps) and not (np.asarray(sweeps).dtype.kind in "iu" and 1 <= sweeps < 2**31):
         raise ValueError(f"sweeps must be a positive integer; got {sweeps}")
     settings = check_settings(graph, temperature, counting=None, solver=Solver(sweeps))
+    # `run_query` calls the function in NumPy if the arguments are concrete, or else under `jit`.
     result = run_query(_sample, graph, potentials, evidence, settings, key, initial)
     if is_concrete(result) and result.status == Status.NOT_CONVERGED and not graph.is_narrow:
         warn(f"sample: {NOT_MIXED}", StatusWarning)
@@ -130,7 +130,7 @@ def sample(
     return result
 
 
-@quick_jit("algorithm")
+@quick_jit("algorithm")  # `jax.jit`, tuned to compile quickly; the algorithm is static
 def _draw(
     algorithm: Algorithm, key: Array, problem: Problem, prepared: Problem, initial: PerNode
 ) -> tuple[PerNode, Scalar, Scalar]:
@@ -156,11 +156,12 @@ def _sample(
     initial: HostOrDevice,
 ) -> Labelling:
     """`sample` for checked arguments."""
-    algorithm, problem = settings.pose(graph, potentials, evidence)
+    algorithm, problem = settings.pose(graph, potentials, evidence)  # builds the padded model
     initial = np.zeros(0, np.int32) if initial is None else initial
     initial = resize(initial, [len(problem.model.nodes)], -1)  # -1 asks for a random start
     prepared = algorithm.prepare(problem)
     labels, score, status = to_host(_draw(algorithm, key, problem, prepared, initial))
+    # Bad values that were traced could not raise an error, so `settings.status` flags them.
     status = worst(status, settings.status(graph, potentials, evidence))
     return _labelling(graph, labels, score, status)
 
@@ -230,5 +231,5 @@ def _k_best(
     algorithm, problem = settings.pose(graph, potentials, evidence)
     prepared = algorithm.prepare(problem)
     labels, scores, status = to_host(_ranked(algorithm, problem, prepared, len(ranks)))
-    status = worst(status, settings.status(graph, potentials, evidence))
+    status = worst(status, settings.status(graph, potentials, evidence))  # flags traced bad input
     return _labelling(graph, labels, scores, status)
