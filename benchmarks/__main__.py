@@ -16,13 +16,14 @@ from benchmarks.missing import not_installed, skipped_peers
 from benchmarks.quick import QUICK
 
 NAMES = """
-    hidden first_answers routes letters ocr snakes sweeps conll small_jobs small_sets layer
+    hidden first_answers routes letters ocr snakes sweeps stacks conll small_jobs small_sets layer
     neural_tagger exact_training deep_ocr word50 blending multilabel horses entities crowds bags
     scribbles msrc shares_step volume bayesian spins uai_exact uai_marginals estimates uai_map
     stereo grabcut large_grid scaling""".split()  # noqa: SIM905
 NEED_NO_DATA = {
     "hidden",
     "letters",
+    "stacks",
     "blending",
     "layer",
     "volume",
@@ -42,6 +43,10 @@ PREAMBLE = """# Figures
 `python -m benchmarks` wrote this page; [benchmarks.md](benchmarks.md) says how to run it. Times
 include compilation unless a section says otherwise. They come from a shared virtual machine, on
 which the same loop can take up to twice as long from one minute to the next.
+
+A *sweep* updates every message once. C is `regularization`, the strength of the L2 penalty. "trw",
+"bethe" and "uniform" are values of `counting`: tree-reweighted message passing, loopy belief
+propagation, and the convex form with all counting numbers 1.
 """
 
 

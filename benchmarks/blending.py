@@ -1,10 +1,11 @@
 """A few sweeps a step against converged inference.
 
 The first draw of the letters image with 90% hidden, uniform counting and the default optimizer.
-Converged inference solves both problems to a residual of 0.001 in each evaluation. Program 2 as
-printed solves the clamped one and sweeps the free one once, for at most 40 steps. Times are to
-within 1% and 0.1% of the lowest objective, without compilation. Values from lagging messages can
-be too low, so each step's weights are scored afterwards with converged ones.
+Each training step passes messages in two problems, one free and one clamped to the labels.
+Converged inference solves both to a residual of 0.001 in each evaluation. *Program 2*, the
+algorithm of Schwing et al. (2012), solves the clamped one and sweeps the free one once, for at most
+40 steps. Times are to within 1% and 0.1% of the lowest objective, without compilation. Values from
+lagging messages can be too low, so each step's weights are scored afterwards with converged ones.
 """
 
 import time
@@ -18,7 +19,7 @@ from benchmarks.harness import Context, table
 from benchmarks.letters import Draw, load_image
 
 SWEEPS = {
-    "Program 2 as printed": 1,
+    "Program 2": 1,
     "2": 2,
     "3, the default": "auto",
     "6": 6,

@@ -3,10 +3,11 @@
 NCBI has diseases, and BC5CDR chemicals and diseases. Every tagger has the words, affixes and shapes
 in a window of five, and its defaults, except that CRFsuite has `c2=0.5`, our default strength.
 Cells give entity F1 on the test set. With *half marked*, each entity of the training set is marked
-or not at random, and no token is known to be O. A share that is off is that of the entities'
-tokens; those fits are warm starts, with `tolerance=1e-3`. The *rules* are the columns that come
-with the data. *Any rule* takes the commonest tag other than O. skweak 0.3.3's HMM, with its
-defaults, labels the training set for `ChainCRF`.
+or not at random, and no token is known to be O. The *share* is the fraction of tokens that lie in
+entities, given through `class_shares`. The fits with a wrong share are warm starts, with
+`tolerance=1e-3`. The *rules* are the columns that come with the data. *Any rule* takes the
+commonest tag other than O. skweak 0.3.3's HMM, with its defaults, labels the training set for
+`ChainCRF`.
 """
 
 import gzip

@@ -4,7 +4,8 @@ Each time is one call in a new process with no disk cache, from a built graph to
 result, so it is mostly tracing and compilation. It is the best of three, taken in turn. Scores on
 the 64×64 grid and on Cora are random, with one table for each edge. `train` takes one step on two
 grids with a ninth of their labels hidden. PGMax runs 200 damped sweeps and gives no bound; its time
-includes building its inferer, but not its graph. It is given the models that are pairwise.
+includes building its message-passing functions, but not its graph. It is given the models that are
+pairwise.
 """
 
 import warnings

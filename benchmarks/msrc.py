@@ -1,12 +1,16 @@
 """MSRC-21 from all labels, a tenth of them, boxes and tags.
 
-Its own split, with about 100 SLIC superpixels an image, and a linear model. *Plain* features are
-colour, texture and position, of a superpixel and of its neighbours. *DINOv2* features are the
-frozen patches of `facebook/dinov2-small`, pooled; they need the extra "dino", and `--dino` with the
-model's name or folder. Edges have two Potts weights, constant and by colour contrast. A box is the
-bounds of a class's pixels: the class is forbidden outside it, and takes up room inside. Cells give
-test pixels / the mean over classes. Settings were chosen on a quarter of the training images.
-Training with edges takes 120 minibatches of 16.
+The data set's standard split, with about 100 SLIC superpixels an image, and a linear model. *Plain*
+features are colour, texture and position, of a superpixel and of its neighbours. *DINOv2* features
+are the frozen patches of `facebook/dinov2-small`, pooled; they need the pip extra "dino", and
+`--dino` with the model's name or folder. Edges have two Potts weights, constant and by colour
+contrast. Settings were chosen on a quarter of the training images. Training with edges takes 120
+minibatches of 16.
+
+A *box* bounds a class's pixels: the class is forbidden outside it, and must fill a part of it.
+*Tags* name the classes that occur in an image. *As sets*, each superpixel may be any of them. *As
+shares*, each must also cover at least 0.6 of an even share of the image. Cells give two test
+accuracies: over all pixels, and then the mean over classes.
 """
 
 import functools

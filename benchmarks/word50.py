@@ -1,11 +1,12 @@
 """Words from street-view characters, in the style of Word50.
 
-**The data is not the paper's**, so the figures are not comparable with its best rows (20.4% of
-words for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50 five-letter
-words is spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on clutter: 10,000
-words to train and 2,000 to test, with no glyph in both. One hidden layer of 128, and two sweeps a
-step. In every row the network gets 3,000 minibatches of 50 words. C = 100 on the network was chosen
-on other held-out glyphs. Cells give words / letters correct in the best labelling, by `exact`.
+**The data is not that of Chen et al. (2015)**, so the figures are not comparable with their best
+rows (20.4% of words for unaries, 47.7% for a first-order chain, 69.4% for second order). Each of 50
+five-letter words is spelt with Chars74K glyphs that are rotated, scaled, shifted and laid on
+clutter: 10,000 words to train and 2,000 to test, with no glyph in both. One hidden layer of 128,
+and two sweeps a step. In every row the network gets 3,000 minibatches of 50 words. C = 100 on the
+network was chosen on other held-out glyphs. Cells give words / letters correct in the best
+labelling, by `exact`.
 """
 
 from collections.abc import Iterator
