@@ -1,9 +1,11 @@
 """Ways to differentiate a solution.
 
-The value is stationary in the messages and the beliefs, so its first derivative needs only the
-beliefs, and not how they change. That is the envelope theorem, and the class `Envelope`.
-Derivatives of the beliefs, and so second derivatives of the value, do need the solution's
-derivative. `Unrolled` and `Implicit` supply that, and are traced only if it is asked for.
+An algorithm's solution has a *value*, which is its log-partition function, the messages, and a
+`state` from which the beliefs are read. The value is stationary in the messages and the beliefs, so
+its first derivative is that of the algorithm's `lagrangian` with both held fixed. That is the
+envelope theorem, and the class `Envelope`. Derivatives of the beliefs, and so second derivatives of
+the value, do need the solution's derivative. `Unrolled` and `Implicit` supply that, and are traced
+only if it is asked for.
 """
 
 import functools
@@ -47,7 +49,8 @@ def jvp_skipping_zeros(function: Callable[[In], Out], primal: In, tangent: In) -
 def _solve_in_one_loop(algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
     """Solve problems in turn, with one copy of the algorithm in the compiled program.
 
-    The problems share their graph and their factors' scores, so those are not stacked.
+    The problems share their graph (`skeleton`) and their factors' scores (`entries`), so those are
+    taken out before stacking, and put back inside the loop.
     """
     if len(problems) == 1:
         return [algorithm.solve(problems[0])]
@@ -109,6 +112,7 @@ class Envelope(Adjoint):
     """Solve outside automatic differentiation, and give the value the beliefs as its gradient."""
 
     def solve(self, algorithm: Algorithm, problems: Sequence[Problem]) -> list[Solution]:
+        """What `Algorithm.evaluate` calls: solutions whose values alone have derivatives."""
         solutions = _solve_in_one_loop(algorithm, lax.stop_gradient(problems))
         return [
             solution._replace(value=_value(algorithm, problem, solution))
@@ -116,6 +120,7 @@ class Envelope(Adjoint):
         ]
 
     def follow(self, algorithm: Algorithm, problem: Problem, solution: Solution) -> Solution:
+        """The same solution, whose messages and state get derivatives from `with_tangent`."""
         return _followed(algorithm, problem, lax.stop_gradient(solution))
 
     def with_tangent(
@@ -132,7 +137,7 @@ class Unrolled(Envelope):
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
         def solved_again(problem: Problem) -> Solution:
-            # Huge penalties are shrunk just as they were for the solution.
+            # If scores such as -1e9 were shrunk to moderate ones for the solution, do so again.
             shrunk = problem._replace(model=solution.shrunk(problem.model))
             again = self.differentiable(algorithm, shrunk)
             return solution._replace(messages=again.messages, state=again.state)
@@ -151,8 +156,9 @@ def _solve_linear(solver: Solver, matvec: Callable[[Array], Array], b: Array) ->
     """
     norm = jnp.linalg.norm(b)
     unit = b / jnp.where(norm > 0, norm, 1)
+    # The residual cannot fall far below the floats' spacing, so 100 times that is the least asked.
     tolerance = jnp.clip(solver.tolerance, 100 * epsilon(b), LOOSEST_TOLERANCE).astype(b.dtype)
-    restarts = 3 + solver.max_sweeps // KRYLOV_SIZE
+    restarts = 3 + solver.max_sweeps // KRYLOV_SIZE  # a few, even if the solver allows few sweeps
     options: dict = {"restart": KRYLOV_SIZE, "maxiter": restarts, "solve_method": "incremental"}
     # JAX's GMRES relies on implicit promotions, which the caller may have turned off.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -162,11 +168,15 @@ def _solve_linear(solver: Solver, matvec: Callable[[Array], Array], b: Array) ->
 
 
 class Implicit(Envelope):
-    """Differentiate a fixed point: λ = G(λ, θ) gives (I − ∂G/∂λ) dλ = ∂G/∂θ dθ."""
+    """Differentiate a fixed point: λ = G(λ, θ) gives (I − ∂G/∂λ) dλ = ∂G/∂θ dθ.
+
+    λ is the messages, θ is the problem's scores, and G is one sweep of message passing.
+    """
 
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
+        """Solve that linear system for dλ, and find the state's tangent by the chain rule."""
         solution = _followed(algorithm, problem, solution)  # for derivatives of this derivative
         lam, unravel = ravel_pytree(solution.messages)
 
@@ -181,7 +191,7 @@ class Implicit(Envelope):
             return algorithm.state_from_messages(problem.model, with_messages)
 
         d_lam = jnp.zeros_like(lam)
-        if lam.size:
+        if lam.size:  # a graph without factors has no messages
             _, jacobian_times = jax.linearize(functools.partial(fixed_point_map, problem), lam)
             _, right_side = jvp_skipping_zeros(
                 lambda problem: fixed_point_map(problem, lam), problem, direction

@@ -1,17 +1,12 @@
 """The interface of an inference algorithm: a `Problem` goes in, and a `Solution` comes out.
 
-For scores θ, temperature ε and counting numbers c, a solution's *value* is A(θ; ε, c): the exact or
-approximate ε ln Σ exp(θ / ε). Its gradient in θ is the beliefs b. A *family* is factors that are
-stored as one array, and a state's *share* is the fraction of the variables that take it.
+For scores θ, temperature ε and counting numbers c (the weights of the entropies), a solution's
+*value* is A(θ; ε, c): the exact or approximate ε ln Σ exp(θ / ε). Its gradient in θ is the beliefs
+b. A `Model` holds θ, ε, c and the graph, whose factors are stored in arrays called *families*.
 
 A *penalty* is a huge finite negative score, such as -1e9. Paying one would round other scores away,
 so an algorithm may *shrink* it to a moderate one that gives the same distribution, and then add the
-difference to the value.
-
-The paper is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2
-the algorithm that minimises it.
-
-In a *centred* model, each variable's and each factor's best score is 0.
+difference to the value. A `Shrinkage` records the true sizes and the shrunk ones.
 """
 
 from collections.abc import Sequence
@@ -41,12 +36,14 @@ class Problem(NamedTuple):
     """
 
     model: Model
-    solver: Solver
-    start: tuple[Incoming, ...]  # each family's first messages; empty if the algorithm has none
+    solver: Solver  # when to stop passing messages
+    # Each family's first (factors, positions, states) messages; empty if the algorithm has none.
+    start: tuple[Incoming, ...]
     # A `message_passing.penalties.GapScales`, which says which scores count as penalties.
     # `BlockDescent.prepare` fills it in.
     gap_scales: Any = None
-    # A `shares.multipliers.Bounds`, the least and greatest share of each state, for `Bounded`.
+    # A `shares.multipliers.Bounds`: the least and greatest *share* of each state, which is the
+    # fraction of the variables that take it. The algorithm `Bounded` enforces them.
     bounds: Any = None
     # (states + 1,) the start for `Bounded`: each state's Lagrange multiplier, and a curvature.
     multipliers: HostOrDevice = None
@@ -75,7 +72,10 @@ class Solution(NamedTuple):
         return cls.exact(model.score(labels), None)._replace(addends=model.addends(labels))
 
     def completed(self, model: Model, shrinkage: Shrinkage) -> "Solution":
-        """Add to the value the model's constant, and what shrinking took off the penalties paid."""
+        """Add to the value the model's constant, and what shrinking took off the penalties paid.
+
+        `model.remainder` is what rounding took from the constant, which `minus` needs to be exact.
+        """
         total, constant = self.value, model.scores.constant
         return self._replace(
             value=shrinkage.restored(total) + constant,
@@ -99,7 +99,7 @@ class Solution(NamedTuple):
     def status(self) -> Scalar:
         """OK, NOT_CONVERGED or INFEASIBLE, as a `Status` value."""
         infeasible = flag(self.value == -jnp.inf, Status.INFEASIBLE)
-        has_not_converged = namespace(self.converged).logical_not(self.converged)
+        has_not_converged = namespace(self.converged).logical_not(self.converged)  # NumPy or JAX
         return worst(flag(has_not_converged, Status.NOT_CONVERGED), infeasible)
 
 
@@ -110,7 +110,8 @@ def _terms_of_value(solution: Solution) -> Array:
         return solution.value[None]
     if not shrinkage:
         return addends
-    return jnp.append(addends, jnp.stack(shrinkage.owed(addends[0])))  # undo the shrinking
+    # Only the first addend holds shrunk penalties. `owed` gives the terms that make them true.
+    return jnp.append(addends, jnp.stack(shrinkage.owed(addends[0])))
 
 
 class Best(NamedTuple):
@@ -121,8 +122,9 @@ class Best(NamedTuple):
     excess: Scalar  # no labelling beats `labels` by more than this
     is_tight: Scalar  # floating-point rounding alone accounts for the excess
     converged: Scalar
-    preference: PerState  # higher for the states that a later search should try first
-    penalty: Scalar  # entries this far below their factor's best were taken as forbidden
+    # These two guide the search for a feasible labelling, which runs if `labels` pays a penalty.
+    preference: PerState  # higher for the states that it should try first
+    penalty: Scalar  # it takes scores this far below their factor's best as forbidden
 
 
 class Adjoint:
@@ -156,7 +158,7 @@ class Algorithm:
         raise NotImplementedError
 
     def suited_to(self, model: Model) -> "Algorithm":
-        """The algorithm to run once the kinds of factor are known."""
+        """The algorithm to run in place of this one, now that the kinds of factor are known."""
         return self
 
     def for_every_belief(self, model: Model) -> Model:
@@ -214,5 +216,5 @@ class Algorithm:
         return self.adjoint.solve(self, [self.prepare(problem) for problem in problems])
 
     def beliefs(self, model: Model, solution: Solution) -> Scores:
-        """The beliefs b of Lemma 2 in paper A's supplement, which are the value's gradient."""
+        """The nodes' and factors' beliefs: the value's gradient, so in the shape of the scores."""
         return jax.grad(lambda s: self.lagrangian(replace(model, scores=s), solution))(model.scores)

@@ -11,9 +11,11 @@ The bounds allow for floating-point rounding. Each term is raised by the roundin
 before it is added, so a huge score costs precision only where a labelling takes it.
 
 Models here are centred: each region's best score is 0, and the rest is in a constant. A *penalty*
-is a huge finite negative score, and a `Shrinkage` replaces those by moderate ones. A *family* is
-factors that are stored as one array, and a *slot* is one position of one factor. A family's
-`children` are a (factors, positions) array of its nodes. A graph's *skeleton* is its index arrays.
+is a huge finite negative score, and a `Shrinkage` replaces those by moderate ones. The factors come
+in *families*, each with a `kind` that computes its messages μ, `entries` that are its scores, and
+`children` that are its (factors, positions) nodes. A *slot* is one position of one factor. The
+graph's arrays, in `model.skeleton`, are padded: a child of -1, or a factor that is not `is_real`.
+`finite(x)` is x with 0 in place of -inf, and `epsilon(x)` is the relative spacing of its floats.
 """
 
 import functools
@@ -52,7 +54,7 @@ def entropy_rounding(model: Model) -> Scalar:
 
 
 def _plus_constant(model: Model, total: Scalar) -> Scalar:
-    """Add the model's constant, and allow for the rounding of the offsets that went into it."""
+    """Add the model's constant, a sum of offsets whose magnitudes total `offset_size`; round up."""
     total += model.scores.constant
     return raised(total, 1) + 2 * epsilon(total) * jnp.nan_to_num(model.offset_size)
 
@@ -67,14 +69,16 @@ def rounded_up_total(
     """
     total = accurate_sum(jnp.concatenate(list(map(raised, terms))))
     total = raised(raised(total, 1) + slack, 1)
-    restored = shrinkage.restored(total)
+    restored = shrinkage.restored(total)  # with the penalties paid at their true size
     return _plus_constant(model, jnp.where(restored == total, total, raised(restored)))
 
 
 def bound_on_pruned(model: Model, gap: Scalar) -> Scalar:
     """A value beside which all the labellings that lose `gap` in some region are negligible.
 
-    There are at most states ** nodes of them, and none scores more than the constant less the gap.
+    To lose `gap` is to score that far below the region's best. There are at most states ** nodes
+    such labellings, and none scores more than the constant less the gap. A term `NEGLIGIBLE`
+    temperatures below a logsumexp is lost in its rounding.
     """
     log_count = model.skeleton.num_nodes * math.log(model.nodes.shape[1])
     return _plus_constant(model, raised(model.temperature * (log_count + NEGLIGIBLE) - gap))
@@ -93,7 +97,8 @@ def smooth_bound(
 ) -> Scalar:
     """An upper bound on ε ln Σ exp(θ / ε), from messages for the scores after any `shrinkage`.
 
-    A message below −`ordinary_limit` is taken to come from a penalty.
+    A message below −`ordinary_limit` is taken to come from a penalty. `model.is_reweighted` says
+    whether the tree-reweighted entropy may be used.
     """
     shrinkage = shrinkage or Shrinkage.none(model.temperature)
     model = shrinkage.of_model(model)
@@ -110,6 +115,7 @@ def smooth_bound(
         rho = jnp.where(is_reweighted & family.is_real, family.rho(num_forests), 1)
         # A message as large as a penalty would cancel against it below, and leave only rounding.
         lam = jnp.where(is_reweighted & (lam > -jnp.inf), jnp.maximum(lam, -ordinary_limit), lam)
+        # `ring.total` is a logsumexp at the temperature ε ρ, which `_messages` uses too.
         ring, high_lam = LogDomain(model.temperature * rho), raised(lam, 2 * ROUNDINGS)
         marginal = kind._messages(ring, entries, high_lam) + high_lam  # μ + λ, in each slot
         total = ring.total(marginal[:, 0], 1)
@@ -122,6 +128,7 @@ def smooth_bound(
     node_scores = raised(model.nodes, roundings)
     terms: list[Array] = []
     for (family, kind, entries), lam in zip(model.factors, messages, strict=True):
+        # Large arrays go a slice of factors at a time, to save memory.
         totals, moved = map_in_slices(functools.partial(of_factors, kind), family, entries, lam)
         node_scores = add_at(node_scores, family.children, moved)
         terms.append(totals)
@@ -136,11 +143,12 @@ def pays_little(model: Model, labels: PerNode) -> Scalar:
 
     A proof of optimality allows for the rounding of ordinary scores, and not for that of a penalty.
     """
-    paid = abs(finite(model.addends(labels)[1:])).max(initial=0)  # addend 0 is the constant
+    # The addends are the model's constant, which is skipped, and the labelling's regions' scores.
+    paid = abs(finite(model.addends(labels)[1:])).max(initial=0)
     scores = jnp.concatenate([x.ravel() for x in model.arrays])
     smallest_loss = -jnp.where(scores < 0, scores, -jnp.inf).max(initial=-jnp.inf)
-    # Scores below LEAST_PENALTY are ordinary, and the proof allows for the rounding of one of them
-    # in every region. A term that is no larger than their sum adds no more rounding than that.
+    # A loss of less than LEAST_PENALTY is ordinary, and the proof allows for the rounding of one in
+    # every region. A term that is no larger than their sum adds no more rounding than that.
     is_ordinary = paid <= LEAST_PENALTY * model.skeleton.num_regions.astype(paid.dtype)
     # A larger one is harmless if the floating type still holds it to a small absolute error.
     is_accurate = is_ordinary | is_resolved(size=paid, temperature=jnp.zeros_like(paid))
@@ -201,6 +209,7 @@ def certificate(
     shrinkage = shrinkage or Shrinkage.none(model.temperature)
     model = shrinkage.of_model(model)
     states, (node_terms, factor_terms) = model.node_states(labels), model.terms(labels)
+    # `as_mask` is one-hot. Below, `plus_slots` adds each slot's value to the node in that slot.
     is_label, roundings = as_mask(states, model.nodes.shape[1]), _node_roundings(model)
     regions, minus_lams, lams_at_labels = [], [], []
     for factors, lam, terms in zip(model.factors, messages, factor_terms, strict=True):
@@ -224,6 +233,6 @@ def certificate(
     is_tight = (excess <= PROOF_TOLERANCE * (errors + errors.mean())).all()
     is_tight &= pays_little(model, labels)
     total = raised(accurate_sum(excess))
-    # An excess as large as half a shrunk penalty may stand for a whole true one.
+    # `sizes` are the shrunk penalties. An excess of half of one may stand for a whole true one.
     is_known = (total < jnp.where(shrinkage.sizes > 0, shrinkage.sizes / 2, jnp.inf)).all()
     return rounded_up_total(model, shrinkage, bests), jnp.where(is_known, total, jnp.inf), is_tight

@@ -1,13 +1,9 @@
 """From beliefs on a loopy graph to a good labelling: round them, and then improve the result.
 
-A *family* is factors that are stored as one array, and a *slot* is one position of one factor. A
-label of -1 marks a variable that is not decided yet, and a node of -1 in a slot is padding.
-
-A graph's *skeleton* is its index arrays, without names or scores.
-
-The `children` of a family of factors are a (factors, positions) array of their variables.
-
-`lam` holds λ, the messages from variables to factors.
+The graph's index arrays are in `model.skeleton`. Its factors are stored in *families*, whose
+`children` are their (factors, positions) nodes, and a *slot* is one position of one factor. Some
+nodes are not variables, but padding or the inner regions of a region graph. A label of -1 marks a
+variable that is not decided yet, and a child of -1 is padding.
 """
 
 import jax.numpy as jnp
@@ -36,12 +32,12 @@ def best_state(scores: PerState) -> PerNode:
 def _is_at_flagged_slot(model: Model, flags: list[Array] | list[bool]) -> PerNode:
     """Whether each node is at a flagged slot. Each family's flags broadcast to its slots."""
     counts = jnp.zeros(model.skeleton.num_nodes, jnp.int32)
-    return model.plus_slots(counts, [jnp.asarray(x, jnp.int32) for x in flags]) > 0
+    return model.plus_slots(counts, [jnp.asarray(x, jnp.int32) for x in flags]) > 0  # per node
 
 
 def _comes_first(model: Model, undecided: PerNode, rank: PerNode) -> PerNode:
     """The undecided variables that have no undecided neighbour of a lower rank."""
-    last = 2**31 - 1
+    last = 2**31 - 1  # the largest int32, for decided variables and padding
     rank = jnp.where(undecided, rank.astype(jnp.int32), last)
     slot_ranks = [take(rank, family.children, last) for family in model.skeleton.families]
     must_wait = [ranks > ranks.min(1, keepdims=True) for ranks in slot_ranks]
@@ -51,7 +47,8 @@ def _comes_first(model: Model, undecided: PerNode, rank: PerNode) -> PerNode:
 def independent_sets(model: Model) -> PerNode:
     """Colour the variables so that no two of one colour share a factor. Other nodes get -1.
 
-    The graph's own colours ignore high-arity factors, so their variables get new colours here.
+    The graph's own colours ignore high-arity factors, which have too many variables to keep apart
+    in a sweep of message passing. So their variables get new colours here.
     """
     skeleton = model.skeleton
     colours = jnp.where(skeleton.is_variable, skeleton.colours, -1)
@@ -77,13 +74,14 @@ def round_beliefs(
 ) -> PerNode:
     """Fix the confident variables at once, and the rest in turn, each given those before it.
 
-    The turns are in breadth-first order, except that a *forced* variable goes first: one whose
-    states but one would all break a constraint, or lose more than `ordinary_limit`.
+    They go in the breadth-first order `skeleton.rank`, except that a *forced* variable goes first:
+    one whose states but one would all break a constraint, or score more than `ordinary_limit` below
+    the best. `messages` are each family's λ, from the variables to the factors.
     """
     is_variable = model.skeleton.is_variable
 
     def decide_some(labels: PerNode) -> PerNode:
-        # A decided variable allows its factors only its label. The others send their messages.
+        # A decided variable sends its factors 0 at its label and -inf elsewhere. The others send λ.
         clamps, incoming = one_hot_scores(labels, model.nodes), []
         for family, lam in zip(model.skeleton.families, messages, strict=True):
             is_undecided = take(labels, family.children, -1)[..., None] < 0

@@ -1,8 +1,7 @@
 """The checked options of one inference, the choice of algorithm, and the problem that they pose.
 
-A graph is *narrow* if a junction tree can solve it cheaply. Its *skeleton* is the structure that
-the algorithms see. A *penalty* is a huge finite negative score, and a state's *share* is the
-fraction of the variables that take it.
+The options include the *counting numbers*, which weight the entropies of the variables and factors.
+They are given as arrays, or as the name of a rule: "trw", "bethe" or "uniform".
 """
 
 from dataclasses import replace
@@ -34,7 +33,9 @@ from latentsp.model.potentials import Checked, has_bad_scores
 def choose_algorithm(graph: Graph, counting: CountingArgument, solver: Solver) -> Algorithm:
     """An exact algorithm for a narrow graph, unless the counting numbers ask for another answer.
 
-    A graph that was built as a junction tree is always solved exactly.
+    A graph is *narrow* if a junction tree can solve it cheaply. One that the user built as a
+    junction tree is always solved exactly. The rest get message passing: `BlockDescent` runs to
+    convergence, and `FixedSweeps` for a set number of sweeps.
     """
     # On a forest, "trw" and "bethe" are exact too.
     is_exact_on_forests = counting is None or (isinstance(counting, str) and counting != "uniform")
@@ -50,42 +51,44 @@ class Settings:
     """The options of one inference, as `check_settings` leaves them."""
 
     temperature: HostOrDevice
-    counting: CountingRule
+    counting: CountingRule  # the name of a rule, or the user's counting numbers
     solver: Solver
-    algorithm: Algorithm = static()
-    # Whether penalties are replaced by moderate ones, which takes long to compile. If they are not,
-    # a penalty that must be paid and that rounds other scores away makes the status NOT_CONVERGED.
+    algorithm: Algorithm = static()  # not a leaf, so changing it recompiles
+    # Whether penalties (scores such as -1e9) are replaced by moderate ones, which takes long to
+    # compile. If not, one that is paid and rounds other scores away makes the status NOT_CONVERGED.
     shrinks_penalties: bool = static(default=True)
 
     @property
     def is_exact(self) -> bool:
-        return isinstance(self.algorithm, Recursion)
+        return isinstance(self.algorithm, Recursion)  # the base class of the exact algorithms
 
     def pose(
         self,
         graph: Graph,
-        potentials: Checked,
-        evidence: HostOrDevice | None,
-        messages: Messages | None = None,
+        potentials: Checked,  # the user's scores by name, after validation
+        evidence: HostOrDevice | None,  # a label object, states with -1 for unknown, or a mask
+        messages: Messages | None = None,  # from an earlier result, for a warm start
     ) -> tuple[Algorithm, Problem]:
         """The algorithm to run, and its problem, which still needs `Algorithm.prepare`."""
         model = build_model(graph, potentials, evidence, self.temperature, self.counting)
         if not self.shrinks_penalties:
-            model = replace(model, lost=None)  # this marks a model as having nothing to shrink
-        # A junction tree needs no schedule of sweeps, and the others need no cliques. Without the
-        # unused part, graphs that differ only in its shapes share a compiled program.
+            # `lost` holds rounding errors that only shrinking needs, and None turns shrinking off.
+            model = replace(model, lost=None)
+        # The skeleton is the graph's index arrays. A junction tree needs no schedule of sweeps, and
+        # the others need no cliques. Without the unused part, more graphs share a compiled program.
         if isinstance(self.algorithm, JunctionTree):
             model = replace(model, skeleton=replace(model.skeleton, schedule=None))
         else:
             model = replace(model, skeleton=replace(model.skeleton, cliques=None))
         algorithm, messages = self.algorithm.suited_to(model), messages or Messages({})
-        start = (
+        start = (  # an array for each set of factors that are stored together; zeros if cold
             pack_messages(graph, messages, model.nodes.dtype) if algorithm.keeps_messages else ()
         )
         problem = Problem(model, self.solver, start)
         if (shares := as_label(evidence)._bounds()) is None:
             return algorithm, problem
-        # The evidence bounds the states' shares, so the algorithm runs within `Bounded`.
+        # The evidence bounds each state's share of the variables. `Bounded` meets the bounds by
+        # running the algorithm with Lagrange multipliers added to the scores.
         multipliers = pack_multipliers(graph, messages, model.nodes.dtype)
         bounds = Bounds.of(shares, model.nodes)
         return Bounded(algorithm), problem._replace(bounds=bounds, multipliers=multipliers)
@@ -97,7 +100,7 @@ class Settings:
     def status(
         self, graph: Graph, potentials: Checked, evidence: HostOrDevice | None
     ) -> HostOrDevice:
-        """A status for bad inputs, which could not raise an error if they were traced."""
+        """The worst status of bad inputs, or OK. Traced inputs could not raise an error."""
         is_sound = (self.temperature >= 0) & (self.temperature < np.inf)
         is_sound &= (self.solver.max_sweeps >= 1) & (self.solver.tolerance >= 0)
         return worst(

@@ -17,7 +17,8 @@ class Solver:
     Attributes:
         max_sweeps: the most sweeps to take; a sweep updates every message once.
         tolerance: stop once no belief differs from a factor's marginal by more than this. With 0,
-            exactly `max_sweeps` sweeps are taken, with no cooling; expect NOT_CONVERGED.
+            exactly `max_sweeps` sweeps are taken, with no cooling from a higher temperature;
+            expect the status NOT_CONVERGED.
         unroll: if given, take exactly this many plain sweeps instead, and differentiate marginals
             through them. Otherwise marginals are differentiated implicitly, at the fixed point.
 

@@ -9,11 +9,9 @@ On a forest in which each connected set of hidden variables touches at most one 
 b(y) is the true distribution of the outputs, and is a forest itself. The second round then takes a
 *shortcut*: it solves that forest at ε_y, which gives the bonus of the true optimum.
 
-A *family* is factors that are stored as one array, and a *skeleton* is a graph without its scores.
-
-The `children` of a family of factors are a (factors, positions) array of their variables.
-
-A loop's `like=` only tells `shard_map` over which devices its carry varies.
+A `Scores` holds scores, or beliefs, for the nodes and for each *family*: factors that are stored as
+one array. The graph's index arrays, `model.skeleton`, give each family's (factors, positions) nodes
+as its `children`, with -1 for padding.
 """
 
 import functools
@@ -79,7 +77,10 @@ class _BonusRound(NamedTuple):
 
 
 def hidden_nodes(graph: Graph, hidden: HostOrDevice) -> PerNode:
-    """Extend a mask of variables to all nodes. A region is hidden if any variable in it is."""
+    """Extend a mask of variables to all nodes. A region is hidden if any variable in it is.
+
+    The nodes come in `layers`: the variables, and then any inner regions of a region graph.
+    """
     inner = {
         name: take(hidden, graph.groups[name].scopes, fill=False).any(1)
         for name in graph.layers[1:]
@@ -88,7 +89,10 @@ def hidden_nodes(graph: Graph, hidden: HostOrDevice) -> PerNode:
 
 
 def _output_factors(model: Model, hidden: PerNode) -> list[PerFactor]:
-    """For each family, the factors that hold only outputs and have a table to take a bonus."""
+    """For each family, the factors that hold only outputs and have a table to take a bonus.
+
+    A row that is not `is_real` is unused, and a high-arity factor is too large to have a table.
+    """
     return [
         family.is_real
         & ~take(hidden, family.children, fill=False).any(1)
@@ -105,7 +109,7 @@ def _output_counting(model: Model, hidden: PerNode) -> Scores:
     """
     families = list(zip(_output_factors(model, hidden), model.counting.factors, strict=True))
     handed_on = tuple(jnp.where(is_output, 0, c) for is_output, c in families)
-    of_variables = with_factors(model.skeleton, model.counting.nodes, handed_on)
+    of_variables = with_factors(model.skeleton, model.counting.nodes, handed_on)  # summed by node
     nodes = jnp.where(model.skeleton.is_variable, of_variables, model.counting.nodes)
     nodes = jnp.where(hidden, 0, nodes)
     factors = tuple(jnp.where(is_output, c, 0)[:, None] for is_output, c in families)
@@ -115,7 +119,7 @@ def _output_counting(model: Model, hidden: PerNode) -> Scores:
 def _has_shortcut(model: Model, hidden: PerNode) -> Scalar:
     """Whether, in each tree of a forest, factors that hold only outputs connect all the outputs."""
     is_output = (model.skeleton.is_variable & ~hidden).astype(jnp.int32)
-    walk = model.skeleton.walk
+    walk = model.skeleton.walk  # only a forest has one; its `roots` give each node's root
     assert walk is not None
     # A factor on k outputs makes k − 1 links, and in a forest each link joins two components.
     families = zip(model.skeleton.families, _output_factors(model, hidden), strict=True)
@@ -150,6 +154,7 @@ def _one_round(
     takes_shortcut = has_shortcut & (last.number == 1)
     if has_shortcut is not False:  # it is known only at run time, so both models are built
         both = bonus.outputs_alone(problem.model, last.beliefs), model
+        # Both have the same graph, so it is left out of the leaf-by-leaf choice.
         shortcut, usual = (replace(m, skeleton=None) for m in both)  # type: ignore[arg-type]
         model = replace(select(takes_shortcut, shortcut, usual), skeleton=model.skeleton)
     prepared = algorithm.prepare(Problem(model, problem.solver, last.messages))
@@ -169,12 +174,14 @@ def solve_with_two_temperatures(
     they can take a bonus, unless they are of high arity.
     """
     model = problem.model.with_every_row()  # factors that share a table get different bonuses
+    # Asking for a derivative in the temperatures or in the counting numbers will raise.
     hidden_temperature, output_temperature, _ = not_differentiable(
         (model.temperature, output_temperature, model.counting)
     )
     fixed = lax.stop_gradient(model)
     output_temperature = output_temperature.astype(hidden_temperature.dtype)
     bonus = _Bonus(_output_counting(fixed, hidden), hidden_temperature, output_temperature)
+    # Only a forest has a `walk`, and the exact algorithms keep no messages.
     is_exact_on_forest = model.skeleton.walk is not None and not algorithm.keeps_messages
     has_shortcut = is_exact_on_forest and _has_shortcut(fixed, hidden)
 
@@ -185,7 +192,7 @@ def solve_with_two_temperatures(
             _one_round, algorithm, problem._replace(model=fixed), bonus, has_shortcut
         ),
         _BonusRound(jnp.int32(0), no_beliefs, lax.stop_gradient(problem.start), jnp.array(False)),
-        like=fixed,
+        like=fixed,  # inside a caller's `shard_map`, the carry varies over devices as this does
     )
 
     # One more solution, with the last bonus held fixed, gives a value that can be differentiated.
