@@ -80,7 +80,10 @@ class Anderson:
     max_growth: float = 1.5
 
     def init(self, like: Array) -> History | None:
-        """An empty history for (entries, lanes) vectors, or None if not even one move fits."""
+        """An empty history for (entries, lanes) vectors, or None if not even one move fits.
+
+        Each move comes with its change, so it takes twice `entries` numbers.
+        """
         entries, lanes = like.shape
         if not (depth := min(self.depth, self.max_entries // (2 * entries))):
             return None

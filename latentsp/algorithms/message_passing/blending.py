@@ -1,21 +1,16 @@
 """The inference within one step of blended training: a few sweeps, and then b − d.
 
 *Blending* moves the weights before the messages have converged, and keeps the messages from one
-step to the next, which takes the place of cooling and extrapolation. This file does steps 1 and 2
-of Program 2 in paper A's supplement, except that step 1 too gets only a few sweeps. b and d are the
-beliefs of the two problems, and a `Difference` holds b − d and the difference of their values.
+step to the next. This file does steps 1 and 2 of Program 2, the training algorithm in the
+supplement of Schwing et al. (2012), except that step 1 too gets only a few sweeps.
 
-The *free problem* is inference with no labels, and the *clamped problem* has the known labels
-fixed. They are swept side by side, as *lanes*: a last axis of every array, which also holds the
-examples that share a graph. A *skeleton* is a graph without its scores, a *family* is factors that
-are stored as one array, and a *block* is the sweeps between two checks of convergence.
+The *free problem* is inference with no labels, and has beliefs b. The *clamped problem* has the
+known labels fixed, and has beliefs d. They are swept side by side, as *lanes*: a last axis of every
+array, which also holds the examples that share a graph. A `Difference` holds the difference of
+their log-partition functions (`value`), b − d (`beliefs`), and the `residual`: the most by which a
+factor's marginal differs from a node's belief. A *block* is the sweeps between two checks of that.
 
-The `children` of a family of factors are a (factors, positions) array of their variables. The paper
-is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2 the
-algorithm that minimises it.
-
-A loop's `like=` only tells `shard_map` over which devices its carry varies. `lam` holds λ, the
-messages from variables to factors.
+A `Skeleton` is a graph without its scores, and a *family* is factors that are stored as one array.
 """
 
 import functools
@@ -56,20 +51,21 @@ SHORTEST_BLOCK = 6
 LONGEST_BLOCK = 24
 MIN_STEP_SIZE = 0.5  # damping stops here, since every smaller step also slows convergence
 
-MessagesByProblem = tuple[tuple[Incoming, ...], ...]  # for each problem, for each family
+# For each problem and each family, the (factors, positions, states) messages λ to the factors.
+MessagesByProblem = tuple[tuple[Incoming, ...], ...]
 
 
 class BlendedProblems(NamedTuple):
     """One example's free and clamped problems, or one of the two. Only their nodes' scores differ.
 
-    Every node and factor has its best score at 0.
+    Every node and factor has its best score at 0. Inside `blend`, each array also has lanes.
     """
 
-    kinds: tuple[Factor, ...]  # for each family
-    entries: tuple[Entries, ...]  # each family's scores
+    kinds: tuple[Factor, ...]  # each family's kind of factor, such as a table or Potts
+    entries: tuple[Entries, ...]  # each family's (factors, entries) scores; one row if all share it
     temperature: Scalar
-    counting: Counting
-    nodes: tuple[PerState, ...]  # each problem's scores
+    counting: Counting  # the weights c of the nodes' and the factors' entropies
+    nodes: tuple[PerState, ...]  # each problem's (nodes, states) scores
     messages: MessagesByProblem
     solver: Solver
 
@@ -83,19 +79,20 @@ class BlendedGraphs(NamedTuple):
 
 class _BlendingState(NamedTuple):
     sweeps: Scalar
-    lam: Stored
-    step_size: PerLane
+    lam: Stored  # (messages, states, lanes) all the messages λ, in the order of a sweep
+    step_size: PerLane  # the fraction of each update that is taken
     difference: Difference  # as measured after the last block
 
 
 def _quickest_arithmetic(model: Model) -> Scalar:
-    """Probabilities, unless some table has an entry so low that they could underflow."""
+    """Choose probabilities, or logarithms if an entry is so low that it could underflow."""
     needs_logs = model.temperature == 0
     for entries, counting in zip(model.scores.entries, model.counting.factors, strict=True):
+        # An entry θ has the weight exp(θ / (ε c)). `lowest_reliable` is the least safe exponent.
         lowest_safe = float_limits(entries).lowest_reliable * model.temperature[None] * counting
         lowest = -largest(-entries)[:, 0]
         needs_logs |= (lowest < lowest_safe).any()
-    needs_logs = any_in_batch(needs_logs)
+    needs_logs = any_in_batch(needs_logs)  # one choice for a whole `vmap`, so one branch runs
     return jnp.where(needs_logs, Arithmetic.LOGS.value, Arithmetic.PROBABILITIES.value)
 
 
@@ -115,6 +112,7 @@ def _as_one_model(
     )
     zero = full(1, 0, nodes.dtype)  # for the constant, and for fields that sweeps do not read
     scores = Scores(nodes, entries, zero)
+    # `lost` holds rounding errors that serve only to shrink huge penalties, which is not done here.
     model = Model(
         skeleton, problems.kinds, scores, temperature, counting, zero, zero, zero, lost=None
     )
@@ -123,7 +121,8 @@ def _as_one_model(
 
 def _initial_state(model: Model, lam: Stored, lanes: int, graphs: int) -> _BlendingState:
     """The state before any sweep. Its residual is infinite, so at least one block runs."""
-    # A table that all the factors share has one row of gradient for each graph.
+    # `arrays` are the nodes' scores and then each family's. A table that all the factors share has
+    # one row of gradient for each graph.
     shapes = ((graphs if len(x) == 1 else len(x), x.shape[1], lanes) for x in model.arrays)
     infinity = jnp.full((lam.shape[-1], graphs), jnp.inf, lam.dtype)
     value = infinity[:lanes]
@@ -142,9 +141,12 @@ def _blend(
     """
     schedule, lanes, num_problems = schedule_of(skeleton), num_lanes(problems), len(problems.nodes)
     model, solver = _as_one_model(replace(skeleton, schedule=schedule), problems, lanes)
+    # The schedule says which nodes each step of a sweep updates, and the plan is the model in that
+    # order. A message above `ordinary_limit` in size is put down to a penalty, such as -1e9.
     plan = make_plan(model, ordinary_limit=full(1, LEAST_PENALTY, model.nodes.dtype))
     start = tuple(_side_by_side(x, lanes) for x in zip(*problems.messages, strict=True))
     lam = starting_messages(model, schedule, into_schedule(schedule, start, model.nodes[0]))
+    # A sweep fills in the totals: each node's scores plus its messages, which give its belief.
     empty_totals = jnp.zeros((*schedule.members.shape, *lam.shape[1:]), lam.dtype)
     arithmetic, max_sweeps = _quickest_arithmetic(model), solver.max_sweeps.max()
 
@@ -156,7 +158,8 @@ def _blend(
             np.int32(0), length, lambda _, x: sweep(plan, options, *x), (state.lam, empty_totals)
         )
         difference = measure_difference(model, lam, totals, lanes, graphs)
-        # Negative counting numbers can make the sweeps oscillate, which damping stops.
+        # Negative counting numbers make the dual non-convex, and the sweeps may then oscillate. So
+        # a block that does not lower the residual shortens the later steps by a constant factor.
         is_no_better = difference.residual >= state.difference.residual
         is_stuck = is_no_better & (difference.residual > solver.tolerance[:, None])
         overshoots = ~plan.is_convex & is_stuck.any(1)
@@ -169,6 +172,7 @@ def _blend(
         return any_in_batch(has_sweeps & (state.difference.residual > solver.tolerance[:, None]))
 
     first = _initial_state(model, lam, lanes, graphs)
+    # Inside a caller's `shard_map`, `like=` says over which devices the carry varies.
     _, lam, _, difference = loops.while_loop(is_unfinished, block, first, like=problems)
     # An example's residual is the larger of its two problems'.
     residual = largest(difference.residual.reshape(num_problems, lanes, graphs), 0)[0]
@@ -190,9 +194,10 @@ def _on_the_union(
 ) -> tuple[Difference, MessagesByProblem] | None:
     """A batching rule for `_on_one_graph`, which sweeps different graphs as their disjoint union.
 
-    No time then goes to padding, or to indexing each graph. `batched` mirrors the last two
-    arguments, with a flag for each array that has a batch axis. The result is None, which leaves
-    the work to plain `vmap`, unless the examples share a union, a solver and a temperature.
+    Each graph keeps its padded rows, so all have equal parts of every array, but the sweeps pass no
+    message for those rows. `batched` mirrors the last two arguments, with a flag for each array
+    that has a batch axis. The result is None, which leaves the work to plain `vmap`, unless the
+    examples share a union, a solver and a temperature.
     """
     is_batched = batched[1]
     must_be_shared = batched[0].union, is_batched.solver, is_batched.temperature
@@ -213,7 +218,7 @@ def _on_the_union(
     tables = zip(problems.entries, is_batched.entries, graphs.union.families, strict=True)
     for x, has_batch, family in tables:
         is_one_table = len(x) == 1 and not has_batch  # every factor of every example shares it
-        rows = len(family.children) // batch_size
+        rows = len(family.children) // batch_size  # the factors of one example, with padding
         entries.append(x if is_one_table else joined(x, has_batch, rows))
     counting, nodes, messages = jax.tree.map(
         joined,
@@ -225,7 +230,7 @@ def _on_the_union(
     )
     difference, messages = _blend(graphs.union, on_union, batch_size)
 
-    # Where an example gave one table for all its factors, their gradients add up.
+    # Scores end in (rows, entries, lanes). If one row served all the factors, their gradients add.
     value, scores = difference.value.T, (problems.nodes[0], *problems.entries)
     gradients = tuple(
         summed(gradient) if x.shape[-3] == 1 else gradient

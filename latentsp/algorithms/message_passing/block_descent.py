@@ -7,11 +7,14 @@ is solved again with them *shrunk* to moderate ones that give the same distribut
 says how: the penalties are multiples of one or two `units`, the larger first, and each unit is
 replaced by its entry of `sizes`. So `units[0]` and `sizes[0]` are 0 if nothing is shrunk.
 
-A *gap* is how far a score lies below the best of its node or factor. A *skeleton* is a graph
-without its scores, and a *family* is factors that are stored as one array. *Lanes* are examples
-that share a graph, as a last axis of every array.
+A *gap* is how far a score lies below the best of its node or factor. `problem.gap_scales` says
+which gaps are penalties, with a row PRUNED and a row SHRUNK for the two ways of solving.
 
-The `children` of a family of factors are a (factors, positions) array of their variables.
+A node r and a factor p have scores θ and counting numbers c, and ε is the temperature. Messages λ
+(`lam`) go from nodes to factors, and μ the other way. A *skeleton* is a graph without its scores. A
+*family* is factors that are stored as one array, with a `kind` that computes μ, `entries` that are
+their scores and `children` that are their nodes. *Lanes* are examples that share a graph, as a last
+axis of every array. A *schedule* is the order of a sweep, and a `Plan` is a model in that order.
 """
 
 import functools
@@ -65,21 +68,24 @@ class SweptBeliefs(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockDescent(Algorithm):
-    """Sweep until the residual is within the tolerance."""
+    """Sweep until the factors' marginals match the nodes' beliefs to within the tolerance."""
 
-    heuristics: Heuristics = field(default=Heuristics(), kw_only=True)
+    heuristics: Heuristics = field(default=Heuristics(), kw_only=True)  # damping, and the like
 
     keeps_messages = True
 
     @property
     def adjoint(self) -> Adjoint:
+        """Beliefs are differentiated at the fixed point, by way of `fixed_point_map`."""
         return Implicit()
 
     def prepare(self, problem: Problem) -> Problem:
+        """Shift each node's and factor's best score to 0, and measure the gaps, before `solve`."""
         problem = super().prepare(problem)
         return problem._replace(gap_scales=penalties.gap_scales(problem.model))
 
     def solve(self, problem: Problem) -> Solution:
+        """Converge, and then add the model's constant and the penalties' true size to the value."""
         # The skeleton goes apart from the rest, because it is the one part that gets no lanes.
         model = replace(_as_swept(problem.model), skeleton=None)  # type: ignore[arg-type]
         data = problem._replace(model=model), shrinkage_of(problem.model)
@@ -97,7 +103,7 @@ class BlockDescent(Algorithm):
         families = zip(model.factors, model.counting.factors, solution.messages, strict=True)
         for (family, kind, entries), counting, lam in families:
             logsumexps = kind._total(LogDomain(model.temperature * counting), entries, lam)
-            total += jnp.where(family.is_real, finite(logsumexps), 0).sum()
+            total += jnp.where(family.is_real, finite(logsumexps), 0).sum()  # skip unused rows
         return total
 
     def beliefs(self, model: Model, solution: Solution) -> Scores:
@@ -122,6 +128,7 @@ class BlockDescent(Algorithm):
         """Recompute log b_r from θ_r + Σ μ, with the unpruned scores and with logarithms.
 
         The loop's beliefs will not do, since its probabilities cannot be smaller than a floor.
+        `counting.totals` is c_r + Σ c_p, and b_r is the softmax of θ_r + Σ μ at ε times that.
         """
         model, shrinkage = _as_solved(model, solution), solution.shrinkage
         assert shrinkage is not None
@@ -152,18 +159,19 @@ class BlockDescent(Algorithm):
         return Best(
             labels=labels,
             bound=jnp.maximum(dual, pruned_bound),
-            excess=excess,
-            is_tight=is_tight,
+            excess=excess,  # the most by which any labelling beats this one
+            is_tight=is_tight,  # whether rounding accounts for the excess, which is a proof
             converged=solution.converged,
-            preference=beliefs,
-            penalty=state.least_pruned,
+            preference=beliefs,  # what a later search for a feasible labelling tries first
+            penalty=state.least_pruned,  # that search takes a gap this large as forbidden
         )
 
     def fixed_point_map(self, model: Model, solution: Solution) -> tuple[Incoming, ...]:
         """One plain sweep, after which each message has a mean of 0 under its node's belief.
 
-        A message is defined only up to a constant. The sweeps' shift by the peak is hidden from
-        derivatives, so this shift is what makes the derivative of the fixed point unique.
+        The `Implicit` adjoint differentiates this map. A message is defined only up to a constant.
+        The sweeps shift its largest entry to 0, but hide that from derivatives, so the shift here
+        is what makes the derivative of the fixed point unique.
         """
         state = solution.state
         plan, lam = _plan_one(_as_solved(model, solution), solution.messages, state.ordinary_limit)
@@ -175,6 +183,7 @@ class BlockDescent(Algorithm):
         )
 
     def state_from_messages(self, model: Model, solution: Solution) -> SweptBeliefs:
+        """For the `Implicit` adjoint: the beliefs as a differentiable function of the messages."""
         state = solution.state
         plan, lam = _plan_one(_as_solved(model, solution), solution.messages, state.ordinary_limit)
         log_beliefs = plain_measurements(plan, lam).log_beliefs
@@ -187,14 +196,16 @@ class FixedSweeps(BlockDescent):
 
     @property
     def adjoint(self) -> Adjoint:
+        """Beliefs are differentiated by running `solve` again under automatic differentiation."""
         return Unrolled()
 
     @functools.partial(jax.jit, static_argnums=0)  # so that the derivative reuses the trace
     def solve(self, problem: Problem) -> Solution:
+        """Sweep with no damping, extrapolation or cooling, and with the penalties as they are."""
         model, sweeps = _as_swept(problem.model), problem.solver.unroll
         assert sweeps is not None
         ordinary_limit = problem.gap_scales.ordinary_limit[PRUNED]
-        # With a threshold of inf, only the scores that could overflow are pruned.
+        # The SHRUNK row's threshold is inf, so only the scores that could overflow are pruned.
         infinity = problem.gap_scales.least_pruned[SHRUNK]
         model = replace(model, scores=penalties.pruned(model.scores, infinity))
         plan, lam = _plan_one(model, lax.stop_gradient(problem.start), ordinary_limit)
@@ -211,6 +222,7 @@ class FixedSweeps(BlockDescent):
         ).completed(model, Shrinkage.none(infinity))
 
     def log_beliefs(self, model: Model, solution: Solution) -> PerState:
+        """The last sweep's beliefs. They were computed with logarithms, so none has underflowed."""
         return solution.state.log_beliefs
 
 
@@ -237,6 +249,7 @@ def _as_swept(model: Model, temperature: Scalar | None = None) -> Model:
     That temperature replaces the value of the model's, but keeps its derivative.
     """
     # At temperature 0 entropies play no part, and uniform numbers make the sweeps monotone.
+    # `totals` is each node's number plus those of its factors.
     uniform = replace(jax.tree.map(jnp.ones_like, model.counting), totals=1 + model.degrees())
     counting = select(model.temperature > 0, model.counting, uniform)
     if temperature is not None:
@@ -265,11 +278,12 @@ def _plan_one(
 
 
 def shrinkage_of(model: Model) -> Shrinkage:
-    """`Shrinkage.of`, skipped at run time if no example of the batch has a penalty.
+    """Find how to shrink the penalties, unless no example of the batch has one.
 
-    It is worth skipping, because it reads a shared table once for each example.
+    The search is worth skipping, because it reads a shared table once for each example. A gap
+    counts as a penalty here if it is at least `LEAST_PENALTY`.
     """
-    if model.lost is None:  # it is already known that there is nothing to shrink
+    if model.lost is None:  # there is known to be nothing to shrink, so `of` returns at once
         return Shrinkage.of(model)
     lowest = jnp.stack([finite(x).min(initial=0) for x in model.arrays]).min()
     none = Shrinkage.none(lowest)
@@ -279,7 +293,7 @@ def shrinkage_of(model: Model) -> Shrinkage:
 class _Attempts(NamedTuple):
     """The state of the loop that solves each lane with its penalties pruned, or else shrunk."""
 
-    point: FixedPoint
+    point: FixedPoint  # the messages, and the beliefs and value that they give
     must_pay: PerLane  # pruning left no labelling as good as one that pays a penalty
     is_done: PerLane
 
@@ -310,6 +324,7 @@ def _minimise(
     # Where nearly every gap is a penalty, none stands out to be pruned, so shrink from the start.
     prunes_nothing = problem.gap_scales.least_pruned[PRUNED] == jnp.inf
     must_pay = false | (prunes_nothing & (shrinkage.units[0] > 0))
+    # The first attempt starts from `lam`. The point's other fields only give the carry its shapes.
     point = FixedPoint(lam, log_beliefs, zeros, zeros, false, zeros.astype(np.int32))
     point, must_pay, _ = loops.while_loop(
         lambda last: any_in_batch(~last.is_done),
@@ -336,7 +351,8 @@ def _scales_and_shrinkage(
     """How each lane is solved: with its penalties shrunk if it must pay one, and else pruned."""
     scales = jax.tree.map(lambda x: jnp.where(must_pay, x[SHRUNK], x[PRUNED]), problem.gap_scales)
     shrinkage = jax.tree.map(lambda x: jnp.where(must_pay[None], x, 0), shrinkage)
-    # The scales were measured before shrinking, so the size of a shrunk penalty caps them.
+    # The scales were measured before shrinking, so a shrunk penalty's size caps them. `span` is the
+    # mean range of a factor's scores, and up to ORDINARY_RATIO typical gaps count as ordinary.
     shrunk_size = jnp.where(shrinkage.sizes[0] > 0, shrinkage.sizes[0], jnp.inf)
     limit = jnp.minimum(scales.ordinary_limit, penalties.ORDINARY_RATIO * shrunk_size)
     span = jnp.minimum(scales.span, shrunk_size)
@@ -356,9 +372,10 @@ def _attempt(
     model = replace(model, scores=scores)
     start = starting_messages(model, schedule_of(skeleton), last.point.lam)
     start = select(is_active, start, last.point.lam)
-    total_span = scales.span * skeleton.num_regions.astype(scores.nodes.dtype)
+    total_span = scales.span * skeleton.num_regions.astype(scores.nodes.dtype)  # of all regions
     # Once the value is this low, a labelling that pays the least pruned penalty may be as good.
     stop_below = -scales.least_pruned / 2
+    # A high-arity factor's variables are updated at once, so steps may shrink to 1 / its arity.
     max_arity = max([2, *(f.form.arity for f in skeleton.families if f.form.is_high_arity)])
     plan = make_plan(model, scales.ordinary_limit)
     task = Task(plan, problem.solver, scales.span, total_span, stop_below, max_arity, heuristics)
@@ -390,7 +407,7 @@ def _pruned_or_shrunk(
         is_active &= is_like_first | (jnp.arange(lanes) == first)  # NaN is not even like itself
         table_change = table_change[:, first, None]
     shrunk = scores
-    if lost := model.lost:  # what rounding took from each array; None if there is nothing to shrink
+    if lost := model.lost:  # each array's rounding errors; None if there is nothing to shrink
         of_tables = Shrinkage(*jnp.split(table_change[1:], 2))
         entries = loops.cond(
             any_in_batch(last.must_pay),

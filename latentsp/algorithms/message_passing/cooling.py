@@ -2,7 +2,7 @@
 
 Sweeps at a low temperature can be slow, and at 0 they can stall short of the optimum. Each array
 has one entry for each *lane*, which is an example. A *block* is the sweeps between two checks of
-convergence.
+convergence, and the *residual* is the most by which a factor's marginal and a belief then differ.
 """
 
 from dataclasses import dataclass
@@ -56,12 +56,13 @@ class Cooling:
         """
         first_stage = self.first_stage * span
         is_settled = residual <= jnp.sqrt(tolerance)  # a stage is only a start for the next one
-        # Cooling is not worth it for a target that is within two stages of the first.
+        # Cooling is not worth it for a target that is within two halvings of the first stage.
         begins = stage.may_begin & is_slow & (target < first_stage / 4) & (tolerance > 0)
         # Temperature 0 is approached only as far as the tolerance and rounding can resolve beliefs.
         nearly_zero = span * jnp.maximum(tolerance, epsilon(span) ** 0.5)
         last_stage = jnp.minimum(jnp.where(target > 0, target, nearly_zero), stage.temperature)
         lowered = jnp.where(is_settled, cooler(stage.temperature, last_stage), stage.temperature)
+        # A run converges at its target or, if that is 0, once the last stage above it has settled.
         converged = jnp.where(
             stage.temperature == target,
             (residual <= tolerance) & (tolerance > 0),

@@ -2,16 +2,16 @@
 
 The *free problem* is inference with no labels, and its beliefs are b. The *clamped problem* is
 inference with the known labels fixed, and its beliefs are d. Both lie on one axis of *lanes*: first
-the free problem of each example, and then the clamped ones. A *family* is factors that are stored
-as one array, and a *slot* is one position of one factor.
+the free problem of each example, and then the clamped ones.
+
+A node r and a factor p have scores θ and counting numbers c, and ε is the temperature. Messages λ
+go from nodes to factors, and μ the other way. A *family* is factors that are stored as one array:
+`entries` are their scores, and `children` their (factors, positions) nodes. A *slot* is one
+position of one factor. `finite(x)` is x with 0 in place of -inf.
 
 Most arrays here are (states, lanes, rows), where a row is a node or a factor. The rows come last
 because there may be only two lanes, which are too few for vector instructions. Everything is
 computed with logarithms, so the residual also checks sweeps that used probabilities.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. A graph's
-*skeleton* is its index arrays, without names or scores. The paper is that of Schwing et al. (2012);
-its Program 1 is the training objective, and Program 2 the algorithm that minimises it.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Difference(NamedTuple):
 
 
 def b_minus_d(beliefs: Array, lanes: int) -> Array:
-    """The gradient of the loss in the scores θ (Lemma 2 in paper A's supplement).
+    """The loss's gradient in the scores θ (Lemma 2 in the supplement of Schwing et al., 2012).
 
         ∂/∂θ_r [A(θ) − A(θ, clamped to the labels)] = b_r − d_r
 
@@ -60,6 +60,8 @@ def measure_difference(
 
     Each problem has `lanes` lanes, and the model is a disjoint union of `graphs` graphs of one
     size. The value is (lanes, graphs). The residual has a row for every lane of both problems.
+    `lam` and `totals` are in the order of the sweep's `schedule`. `by_node` reorders the totals,
+    and `schedule.slots` gives each slot's row of `lam`.
     """
     schedule, temperature = model.skeleton.schedule, model.temperature
     assert schedule is not None
@@ -68,7 +70,7 @@ def measure_difference(
     gradients = [_rows_first(b_minus_d(beliefs, lanes))]
     residual = jnp.zeros((len(terms), graphs), temperature.dtype)
 
-    always = ~(temperature[0] < 0)  # true, but XLA cannot know that
+    always = ~(temperature[0] < 0)  # true, but XLA cannot know that; see `_copy_with_rows_last`
     families = zip(model.factors, model.counting.factors, schedule.slots, strict=True)
     for factors, counting, slots in families:
         family = factors.family
@@ -80,6 +82,7 @@ def measure_difference(
             factors, temperature[None] * counting, slot_beliefs, slot_lam
         )
         value += _value_difference(terms, lanes, graphs)
+        # A row that is not `is_real` is padding, or was merged into another factor.
         gradient = jnp.where(family.is_real[None, None], b_minus_d(factor_beliefs, lanes), 0)
         if len(factors.entries) == 1:  # the factors share one table, so their gradients add up
             gradient = _by_graph(gradient, graphs).sum(-1)
@@ -117,6 +120,7 @@ def _of_factors(
     marginals and the node's belief.
     """
     family, kind, entries = factors
+    # The kind of factor gives each factor's logsumexp, its belief, and its marginal at each node.
     terms, beliefs, marginals = kind._read(_rows_last(temperatures), _rows_last(entries), slot_lam)
     mismatches = jnp.zeros_like(terms)
     positions = zip(slot_beliefs, slot_lam, marginals, family.children.T, strict=True)

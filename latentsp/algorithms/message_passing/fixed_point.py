@@ -5,15 +5,11 @@ which are the factors' marginals less the nodes' beliefs. The residual is the la
 
 A block that began from extrapolated messages is undone if it made things worse: if it raised a
 convex dual, or, where the dual is not convex, if it enlarged the mismatches. So with positive
-counting numbers the value never rises. A block in which probabilities may have underflowed is
-undone too, and logarithms then take over.
+counting numbers the value, which is then that dual, never rises. Sweeps are quickest on
+probabilities. A block in which those may have underflowed is undone too, and logarithms take over.
 
 The last axis of every array holds the *lanes*: examples that share the graph. All lanes sweep
-together, but each keeps or undoes a block, and stops, for itself.
-
-A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
-
-`lam` holds λ, the messages from variables to factors.
+together, but each keeps or undoes a block, and stops, for itself. `any_in_batch` tests all of them.
 """
 
 from typing import NamedTuple
@@ -45,18 +41,18 @@ FIXED_BUDGET_BLOCK = 25  # if there is no tolerance to stop at
 class Heuristics(NamedTuple):
     """What the solver adds to plain sweeps. Each part has a setting that turns it off."""
 
-    accelerator: Anderson = Anderson()
-    damping: Damping = Damping()
-    cooling: Cooling = Cooling()
+    accelerator: Anderson = Anderson()  # extrapolates from the last few blocks
+    damping: Damping = Damping()  # takes a fraction of each update, against oscillation
+    cooling: Cooling = Cooling()  # reaches a low temperature by way of higher ones
 
 
 class Task(NamedTuple):
     """What stays the same throughout the loop."""
 
-    plan: Plan
-    solver: Solver
-    span: PerLane  # the mean range of a factor's scores, leaving out penalties
-    total_span: PerLane  # that times the number of regions: the scale of the value's rounding
+    plan: Plan  # the model, with its arrays in the order of a sweep
+    solver: Solver  # the tolerance, and the most sweeps to take
+    span: PerLane  # the mean range of a factor's scores, leaving out penalties such as -1e9
+    total_span: PerLane  # that times the number of nodes and factors: the scale of rounding
     stop_below: PerLane  # a value at or below this ends the run
     max_arity: int  # the most variables of one factor that are updated together; at least 2
     heuristics: Heuristics
@@ -65,8 +61,8 @@ class Task(NamedTuple):
 class FixedPoint(NamedTuple):
     """The messages after the last block that was kept, and what was measured from them."""
 
-    lam: Stored
-    log_beliefs: Array  # (steps, members, states, lanes)
+    lam: Stored  # (messages + 1, states, lanes) the messages λ from nodes to factors
+    log_beliefs: Array  # (steps of a sweep, nodes of a step, states, lanes)
     temperature: PerLane  # of the beliefs; above the model's while cooling is under way
     value: PerLane
     converged: PerLane
@@ -90,8 +86,8 @@ class _BlockState(NamedTuple):
     point: FixedPoint
     baseline: _Baseline
     history: History | None  # for extrapolation; None if that is turned off
-    step_size: PerLane
-    stage: Stage  # of cooling
+    step_size: PerLane  # the fraction of each update that is taken
+    stage: Stage  # of cooling: the next temperature, and whether it may still be raised
 
 
 def converge(task: Task, lam: Stored, is_active: PerLane) -> FixedPoint:
@@ -114,7 +110,7 @@ def _initial_state(task: Task, lam: Stored, is_active: PerLane) -> _BlockState:
     temperature, infinity = zeros + plan.temperature, zeros + jnp.inf
     # A lane that is not active counts as converged from the start, so no block changes it.
     point = FixedPoint(lam, log_beliefs, temperature, infinity, ~is_active, zeros.astype(jnp.int32))
-    is_cold_start = lane_max(abs(finite(lam))) == 0
+    is_cold_start = lane_max(abs(finite(lam))) == 0  # every message is 0 or -inf
     mismatches = jnp.zeros_like(_flat(lam[:-1]))  # the last row of `lam` is padding
     history = task.heuristics.accelerator.init(mismatches) if mismatches.size else None
     baseline = _Baseline(infinity, infinity, None if history is None else mismatches)
@@ -203,6 +199,7 @@ def _is_worse(task: Task, baseline: _Baseline, measured: Measurements) -> PerLan
     The comparisons are negated so that NaN counts as worse.
     """
     max_growth = task.heuristics.accelerator.max_growth
+    # Allow a few roundings, each at the size of the value or of the terms that add up to it.
     rounding = 4 * epsilon(measured.summaries) * (abs(measured.value) + task.total_span)
     return jnp.where(
         task.plan.is_convex,
@@ -230,7 +227,8 @@ def _cooled(
     """The next block's temperature, and whether the run has converged or may be given up."""
     target, tolerance = task.plan.temperature, task.solver.tolerance
     # Slow progress starts the cooling. Above temperature 0 it shows in a residual that is still
-    # large. At 0 it shows in a value that has almost stopped falling.
+    # above √tolerance after `patience` sweeps. At 0 it shows in a value that has almost stopped
+    # falling, relative to one factor's range or, in a large model, to a tenth of the value.
     decrease = state.baseline.value - measured.value
     has_stalled = decrease <= tolerance * jnp.maximum(task.span, abs(measured.value) / 10)
     is_slow = jnp.where(
@@ -275,7 +273,7 @@ def _updated_history(
 
     def with_this_block(history: History) -> History:
         old, new = _flat(state.point.lam[:-1]), _flat(lam[:-1])
-        # The huge messages of states that a penalty rules out would swamp all the others.
+        # Messages above `ordinary_limit` come from penalties such as -1e9, and swamp the others.
         is_ordinary = jnp.maximum(abs(old), abs(new)) < task.plan.ordinary_limit[None]
         move = jnp.where(is_ordinary, new - old, 0)
         change = mismatches - old_mismatches
@@ -297,7 +295,7 @@ def _block_length(task: Task, sweeps: Scalar) -> Scalar:
 
 
 def _quickest_arithmetic(plan: Plan, temperature: PerLane, needs_logs: Scalar) -> Scalar:
-    """The quickest `Arithmetic` that is right for every example of the batch."""
+    """The quickest way to compute messages that suits every lane: maxima, probabilities or logs."""
     # The plan's tables were exponentiated at the plan's temperature, and serve no other.
     needs_logs |= any_in_batch((temperature != plan.temperature) | (temperature == 0))
     above_zero = jnp.where(needs_logs, Arithmetic.LOGS.value, Arithmetic.PROBABILITIES.value)

@@ -6,7 +6,8 @@ ordinary scores together could not make up: it solves with -inf in its place. Wh
 constraints that result can be met shows only in the value. If they cannot, the example is solved
 again with its penalties *shrunk*: replaced by moderate ones that give the same distribution.
 
-A graph's *skeleton* is its index arrays, without names or scores.
+`model.arrays` are the nodes' scores and then the factors' (their `entries`), with a row for each
+node or factor. `namespace` gives NumPy or JAX to suit its arguments, so NumPy input needs no XLA.
 """
 
 import functools
@@ -45,7 +46,7 @@ class GapScales(NamedTuple):
 
 def _sampled_gaps(rows: HostOrDevice) -> HostOrDevice:
     """The gaps in evenly spaced rows, about `SAMPLE_SIZE` in all, with 0 for a score of -inf."""
-    odd_stride = (rows.size // SAMPLE_SIZE) | 1
+    odd_stride = (rows.size // SAMPLE_SIZE) | 1  # odd, so as not to see only every other row
     return -finite(rows[::odd_stride])
 
 
@@ -85,12 +86,13 @@ def _least_gap_beyond(arrays: tuple[HostOrDevice, ...], threshold: Scalar) -> Sc
 
 def gap_scales(model: Model) -> GapScales:
     """Measure a centred model's gaps. No other example of a batch affects the result."""
-    xp, model = namespace(model), constant(model)
+    xp, model = namespace(model), constant(model)  # `constant` stops gradients
     entries, temperature = model.scores.entries, model.temperature
     # Entropy can make up for a gap too, by about ε log(states) in each region.
     typical = typical_gap(model) + temperature * math.log(1 + model.nodes.shape[1])
-    regions = model.skeleton.num_regions.astype(temperature.dtype)
+    regions = model.skeleton.num_regions.astype(temperature.dtype)  # the variables and factors
     infinity = xp.full_like(temperature, np.inf)
+    # Arithmetic on a score below `lowest` could overflow, so such a gap is always pruned.
     overflowing_gap = xp.full_like(temperature, -float_limits(temperature).lowest)
     threshold = xp.minimum(typical * (ORDINARY_RATIO + RECOVERABLE_GAPS * regions), overflowing_gap)
 

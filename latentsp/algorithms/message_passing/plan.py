@@ -1,12 +1,11 @@
 """Gather the scores θ, the counting numbers c and the messages λ into the order of a sweep.
 
-This is done once, so that the loop reads its arrays straight through. A sweep is a table of
-*schedule steps*, each of which updates some nodes (its members) and their *slots*. A slot is one
-position of one factor p, and holds the message from the node r there. A *family* is factors that
-are stored as one array, and a *port* is those of its slots whose messages are the same computation.
+This is done once, so that the loop reads its arrays straight through. A sweep follows a `Schedule`,
+a table of *steps*, each of which updates some nodes (its `members`) and their *slots*. A slot is
+one position of one factor p, and holds the message λ from the node r there (`schedule.nodes`); μ is
+the message back. A *family* is factors that are stored as one array, and a *port* is those of its
+slots whose μ is the same computation. A port lists each slot's factor (`rows`) and its position.
 The last axis of every array holds the *lanes*: examples that share the graph.
-
-A graph's *skeleton* is its index arrays, without names or scores.
 """
 
 from typing import NamedTuple
@@ -27,10 +26,10 @@ from latentsp.model.model import Model
 
 
 class PortPlan(NamedTuple):
-    """All that one port's messages μ need. A unit is a slot, or a whole high-arity factor."""
+    """All that one port's μ needs. A unit is a slot, or a whole factor if it has many variables."""
 
     kernel: Kernel  # how this kind of factor computes its messages
-    port: Port
+    port: Port  # which slots these are, in each step
     sources: Array  # (steps, units, positions read) the stored messages that each unit reads
     counting: Array  # (steps, units, lanes) c_p
     entries: Array  # (steps, units, ..., lanes) θ_p
@@ -73,7 +72,7 @@ def as_weights(exponents: Array) -> Array:
     """exp, scaled up by a power of 2 so that the product of two results cannot underflow.
 
     A finite exponent is first raised to a floor. So a weight errs only upwards, and only -inf
-    gives 0.
+    gives 0. The floating type decides the floor, and the power (`doublings`).
     """
     limits = float_limits(exponents)
     return scaled_exp(exponents, limits.doublings, limits.floor)
@@ -92,6 +91,7 @@ def _join_ports(parts: list[Array], empty_shape: tuple[int, ...], dtype: np.dtyp
 
 
 def _plan_port(model: Model, schedule: Schedule, port: Port) -> PortPlan:
+    """Have the factors' kind choose a kernel, which then arranges their arrays by step and unit."""
     family, kind, entries = model.factors[port.family]
     kernel = kind._kernel(family.form, port.number)
     entries = kernel.entries(port, entries)
@@ -99,7 +99,7 @@ def _plan_port(model: Model, schedule: Schedule, port: Port) -> PortPlan:
     # The weights are not used at temperature 0, where 1 stands in to avoid a division by 0.
     temperature = jnp.where(model.temperature > 0, model.temperature, 1)[None, None] * counting
     inverse, weights = 1 / temperature, None
-    if kernel.is_bilinear:
+    if kernel.is_bilinear:  # μ is then a sum of products, which can use exponentiated tables
         weights = as_weights(entries * lax.expand_dims(inverse, range(2, entries.ndim - 1)))
     sources = kernel.sources(port, schedule.slots[port.family])
     return PortPlan(kernel, port, sources, counting, entries, weights, temperature, inverse)
@@ -139,17 +139,17 @@ def into_schedule(schedule: Schedule, messages: tuple[Array, ...], like: Array) 
     """
     parts = [at_slots(messages[port.family], port.rows, port.positions) for port in schedule.ports]
     stored = _join_ports(parts, (len(schedule.members), 0, *like.shape), like.dtype)
-    num_slots = schedule.owners.size
+    num_slots = schedule.owners.size  # `owners` is (steps, width)
     return resize(stored.reshape(num_slots, *stored.shape[2:]), [num_slots + 1])
 
 
 def out_of_schedule(schedule: Schedule, lam: Stored) -> tuple[Array, ...]:
     """The inverse of `into_schedule`: each family's messages."""
-    return tuple(rows_at(lam, slots) for slots in schedule.slots)
+    return tuple(rows_at(lam, slots) for slots in schedule.slots)  # each slot's row of `lam`
 
 
 def by_node(schedule: Schedule, of_members: Array) -> Array:
-    """Reorder a (steps, members, ...) array as (nodes, ...)."""
+    """Reorder a (steps, members, ...) array as (nodes, ...). `places` has the nodes' indices."""
     return of_members.reshape(-1, *of_members.shape[2:]).at[schedule.places].get(**IN_BOUNDS)
 
 

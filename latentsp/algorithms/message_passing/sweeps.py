@@ -1,13 +1,13 @@
 """Loops over a whole graph: sweeps, which update every λ, and passes that only measure.
 
-A sweep is step 2 of Program 2 in paper A's supplement. Both kinds of loop go through the *schedule
-steps*, which are sets of nodes that are updated together. A *slot* is one position of one factor
-and holds one message. A *mismatch* is a factor's marginal at a slot less the belief of the node
-there, and is 0 at a fixed point. The last axis of every array holds the *lanes*: examples that
-share the graph.
+A sweep is step 2 of Program 2, the training algorithm in the supplement of Schwing et al. (2012). A
+node r and a factor p have scores θ and counting numbers c, and ε is the temperature. Messages λ
+(`lam`) go from nodes to factors, and μ the other way. A `Plan` is the model in a sweep's order.
 
-The paper is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2
-the algorithm that minimises it.
+Both kinds of loop go through the *schedule steps*. Each updates some nodes together, its *members*,
+and their `width` slots. A *slot* is one position of one factor and holds one message. A *mismatch*
+is a factor's marginal at a slot less the belief of the node there, and is 0 at a fixed point. The
+last axis of every array holds the *lanes*: examples that share the graph.
 """
 
 import functools
@@ -75,6 +75,7 @@ class Measurements(NamedTuple):
     @property
     def needs_logs(self) -> PerLane:
         """Whether some factor's total weight is so small that underflow may have changed it."""
+        # Column 2 is minus the log of the least total, and `lowest_reliable` is the least safe log.
         return self.summaries[:, 2].max(0) > -float_limits(self.summaries).lowest_reliable
 
     @property
@@ -109,7 +110,7 @@ def sweep(plan: Plan, options: SweepOptions, lam: Stored, totals: Array) -> tupl
 def plain_sweep(plan: Plan, lam: Stored) -> Stored:
     """One undamped sweep at the plan's temperature, which can be differentiated."""
     unused_totals = Measurements.zeros(plan, lam).log_beliefs
-    lam = normalised(lam, plan.ordinary_limit)
+    lam = normalised(lam, plan.ordinary_limit)  # shift each message to peak at 0
     return sweep(plan, SweepOptions(plan.temperature), lam, unused_totals)[0]
 
 
@@ -119,6 +120,7 @@ def plain_measurements(plan: Plan, lam: Stored) -> Measurements:
 
     def take_step(step: Scalar, so_far: Measurements) -> Measurements:
         mus = mus_of_step(plan, options, step, lam)
+        # μ shifts the λ that it reads, and the value is right only if this λ is shifted alike.
         step_lam = shifted_as_in_mu(plan, options, _lambda_of_step(plan, step, lam))
         return so_far.with_step(step, _measure_step(plan, step, mus, step_lam, plan.temperature))
 
@@ -149,7 +151,7 @@ def sweep_and_measure(
 
     start = jnp.int32(0), lam, Measurements.zeros(plan, lam, with_mismatches)
     _, lam, measured = loops.while_loop(lambda carry: carry[0] < 2, run_phase, start)
-    return normalised(lam, plan.ordinary_limit), measured
+    return normalised(lam, plan.ordinary_limit), measured  # each message peaks at 0
 
 
 def _update_or_measure(
@@ -183,7 +185,7 @@ def _update_or_measure(
         # `zero` is the loop's index. Using it stops XLA from hoisting this work out of the loop.
         same_step, same_mus = step + zero, mus + zero.astype(mus.dtype)
         shift = functools.partial(shifted_as_in_mu, plan, options)
-        # XLA would otherwise shift λ again in each operation that reads it.
+        # `unfused` computes the shift once, where XLA would repeat it in each operation on λ.
         step_lam = loops.unfused(zero == 0, shift, _lambda_of_step(plan, same_step, new_lam))
         rows = _measure_step(plan, same_step, same_mus, step_lam, options.temperature)
         return so_far.with_step(same_step, rows)
@@ -200,6 +202,7 @@ def _measure_step(
     Σ_r (<b_r, θ_r − Σ_p λ_{r→p}> + ε c_r H(b_r)) + Σ_p ε c_p logsumexp((θ_p + Σ_r λ) / (ε c_p)).
     """
     schedule = plan.schedule
+    # The step's nodes, padded with -1; each slot's node among them; and which are at position 0.
     members, node_of_slot, is_first_slot = at_step(
         (schedule.members, schedule.owners, schedule.is_first), step
     )
@@ -223,7 +226,8 @@ def _measure_step(
     terms = jnp.where(members[:, None] >= 0, node_terms, 0), jnp.where(is_real, slot_terms, 0)
     mismatches = jnp.where(is_real[:, None], marginals - slot_beliefs, 0)
 
-    # The smaller a factor's total weight, the more of it may be owed to underflow.
+    # The smaller a factor's total weight, the more of it may be owed to underflow. Only the slots
+    # whose μ can be computed with probabilities (`can_underflow`) are at risk.
     is_at_risk = is_real if plan.can_underflow.all() else is_real & plan.can_underflow[:, None]
     minus_log_weights = jnp.where(is_at_risk, -finite(logsumexps[:, 0]) / factor_temperature, 0)
     summaries = (

@@ -1,14 +1,15 @@
 """The formulas of message passing: `mu`, `new_lambda` and `node_beliefs`, in that order.
 
-They are Lemma 1 and Lemma 2 in the supplement of paper A (Schwing, Hazan, Pollefeys and Urtasun,
-2012). A third party's notes on paper B (Chen, Schwing, Yuille and Urtasun, 2015) give the same
-update for region graphs, as their Statement 9. The gradient b − d is in `difference.py`.
+They are Lemma 1 and Lemma 2 in the supplement of Schwing, Hazan, Pollefeys and Urtasun (2012). A
+third party's notes on Chen, Schwing, Yuille and Urtasun (2015) give the same update for region
+graphs, as their Statement 9. The gradient of the training loss is in `difference.py`.
 
 Here r is a node (the supplement's i), p is a factor that holds it (α), θ is a score (φ), c is a
 counting number and ε is the temperature. A *slot* is one position of one factor, and holds the
 messages between p and r. Each function handles one *schedule step*, a set of nodes that are updated
-together. A *port* is a set of slots whose μ is the same computation. The last axis of every array
-holds the *lanes*: examples that share the graph.
+together. A `Plan` holds the model's arrays with a row for each step, which `at_step` picks. A
+*port* is a set of slots whose μ is the same computation. The last axis of every array holds the
+*lanes*: examples that share the graph. `finite(x)` is x with 0 in place of -inf.
 """
 
 import enum
@@ -55,7 +56,9 @@ def mu(
 
         μ_{p→r} = ε c_p logsumexp over p∖r of ((θ_p + Σ_{r' ≠ r} λ_{r'→p}) / (ε c_p))
 
-    Each λ is first shifted to peak at 0, which stops the messages from growing.
+    Each λ is first shifted to peak at 0, which stops the messages from growing; `_ordinary_peak`
+    explains `ordinary_limit`. `port.inputs` arranges the λ as this kind of factor needs them, and
+    `port.contract` does the sum over p∖r in the given semiring.
     """
     others = lam.at[at_step(port.sources, step)].get(**IN_BOUNDS)  # λ_{r'→p} for each r' ≠ r
 
@@ -77,7 +80,7 @@ def new_lambda(plan: Plan, step: Scalar, mus: OfSlots, totals: OfSlots) -> OfSlo
 
     `totals` holds θ_r + Σ μ for each slot's node. A state whose total is -inf stays forbidden.
     """
-    ratio = at_step(plan.counting_ratio, step)
+    ratio = at_step(plan.counting_ratio, step)  # c_p / (c_r + Σ c_p)
     return jnp.where(totals > -jnp.inf, ratio[:, None] * finite(totals) - mus, -jnp.inf)
 
 
@@ -111,14 +114,15 @@ def scores_plus(plan: Plan, step: Scalar, messages: OfSlots) -> OfMembers:
     """θ_r plus the messages in r's slots, for each node r of a step, up to a constant for each."""
     scores, node_of_slot = at_step((plan.scores, plan.schedule.owners), step)
     scores = jnp.broadcast_to(scores, (*scores.shape[:2], messages.shape[-1]))
-    if plan.has_long_sums:  # add the high and low bits apart, so that rounding does not build up
+    # At a node of very high degree, add the high and low bits apart, so rounding does not build up.
+    if plan.has_long_sums:
         parts = (
             split_for_long_sum(scores)
             .at[node_of_slot]
             .add(split_for_long_sum(messages), **IN_BOUNDS)
         )
         return join_long_sum(parts)[0]
-    if plan.schedule.incident is not None:  # each node's slots are listed, and gathering is quicker
+    if plan.schedule.incident is not None:  # it has each node's slots, and a gather is quicker
         slots = at_step(plan.schedule.incident, step)
         gathered = jnp.where((slots >= 0)[..., None, None], rows_at(messages, slots), 0)
         return scores + over_first(lax.add, gathered)
@@ -151,6 +155,7 @@ def shifted_as_in_mu(plan: Plan, options: SweepOptions, lam: OfSlots) -> OfSlots
     if options.arithmetic is Arithmetic.LOGS:
         return normalised(lam, plan.ordinary_limit)
     uses_probabilities = options.arithmetic == Arithmetic.PROBABILITIES.value
+    # Slots that can use probabilities (`can_underflow`) are then shifted by their plain maximum.
     by_plain_peak = uses_probabilities & plan.can_underflow[:, None, None]
     return lam - jnp.where(by_plain_peak, peak(lam), _ordinary_peak(lam, plan.ordinary_limit))
 
@@ -159,7 +164,7 @@ def _mu_with_maxima(
     port: PortPlan, step: Scalar, others: Array, ordinary_limit: PerLane
 ) -> OfSlots:
     """μ at temperature 0, given the (slots, other positions, states, lanes) messages `others`."""
-    if others.shape[1] > 1 or not port.kernel.is_bilinear:
+    if others.shape[1] > 1 or not port.kernel.is_bilinear:  # bilinear: μ is a matrix product
         inputs = port.inputs(step, normalised(others, ordinary_limit))
         return port.contract(MaxPlus(), step, port.entries, inputs)
     # A pair has one input, and shifting the result is quicker than shifting that.
@@ -180,6 +185,7 @@ def _mu_with_probabilities(
         )
 
     inverse_temperature, temperature = at_step((port.inverse_temperature, port.temperature), step)
+    # `as_weights` is an exp that is scaled up against underflow, and `log_of_weights` undoes that.
     inputs = port.inputs(step, others - peak(others, 2))
     input_weights = elementwise(as_weights, inputs * per_row(inverse_temperature, inputs))
     assert port.weights is not None

@@ -1,15 +1,13 @@
 """Best labellings on a grid, by sequential tree-reweighted messages (TRW-S; Kolmogorov, 2006).
 
-A sweep by colours moves information only to the next pixel in each step. Here a step updates one
-anti-diagonal, so one *pass* over the diagonals moves it across the whole image. Passes go down
-(from the top left corner) and up in turn. A *block* is a few such round trips and then a rounding
-pass, which picks a labelling and checks convergence.
+An ordinary sweep, over a checkerboard's two colours, moves information only to the next pixel in
+each step. Here a step updates one anti-diagonal, so one *pass* over the diagonals moves it across
+the whole image. Passes go down (from the top left corner) and up in turn. A *block* is a few such
+round trips and then a rounding pass, which picks a labelling and checks convergence.
 
 Arrays are skewed to (diagonals, ..., rows), with pixel (i, j) at diagonal i + j and row i. An
-`axis` of 0 means the horizontal edges, and 1 means the vertical ones.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. A graph's
-*skeleton* is its index arrays, without names or scores.
+`axis` of 0 means the horizontal edges, and 1 means the vertical ones. The model stores its edges in
+arrays called *families*, with a row of scores (`entries`) for each edge, or one row for them all.
 """
 
 import functools
@@ -49,7 +47,7 @@ ByAxis = tuple[Array, ...]  # an array for the horizontal edges, and one for the
 class _SkewedGrid(NamedTuple):
     unary: Array  # (diagonals, states, rows)
     tables: ByAxis  # (diagonals, entries, rows) at each edge's upper or left pixel
-    kinds: tuple[Factor, ...]  # the kind of factor along each axis
+    kinds: tuple[Factor, ...]  # the kind of factor along each axis, such as a table or Potts
 
 
 class _PassKind(NamedTuple):
@@ -83,34 +81,37 @@ def _across_edges(
     tables, back = grid.tables[axis], 1 - is_down.astype(jnp.int32)
     entries = tables[0] if len(tables) == 1 else at_step(tables, diagonal - back)
     entries = _shifted_rows(entries, back) if axis and len(tables) > 1 else entries
+    # `_across` is the max-product message out of one end of each edge, given that into the other.
     return grid.kinds[axis]._across(entries, given, is_down)
 
 
 @dataclass(frozen=True)
 class Wavefront(BlockDescent):
-    """`BlockDescent` on a grid, with TRW-S in place of its search for the best labelling."""
+    """General message passing (`BlockDescent`), but with TRW-S to seek a grid's best labelling."""
 
     shape: Axes  # the image's height and width
-    # For each axis, where the model keeps its edges: in which family (an array of factors), and
-    # from which row of that array on.
+    # For each axis, where the model keeps its edges: in which family, and from which row of it on.
     directions: tuple[tuple[int, int], ...]
 
-    name = "wavefront"
+    name = "wavefront"  # as `decode` reports it
 
     @classmethod
     def on(cls, graph: Graph) -> "Wavefront":
         """The algorithm for a grid, whose groups of edges are "horizontal" and "vertical"."""
         places: dict[str, tuple[int, int]] = {}
-        for family, names in enumerate(graph.families):
+        for family, names in enumerate(graph.families):  # each joins some groups, end to end
             starts = itertools.accumulate((graph.groups[name].size for name in names), initial=0)
             places |= {name: (family, start) for name, start in zip(names, starts, strict=False)}
         return cls(graph.lattice, (places["horizontal"], places["vertical"]))
 
     def best(self, problem: Problem) -> Best:
-        # Penalties (scores such as -1e9) are shrunk, and then clipped for the passes. The
-        # certificate at the end holds for any messages, and is given the scores without clipping.
+        """What `decode` calls: the best labelling found, and a bound on every labelling's score."""
+        # Penalties (scores such as -1e9) are shrunk to moderate ones with the same best labellings,
+        # and then clipped for the passes.
         shrinkage = shrinkage_of(problem.model)
         model = shrinkage.of_model(problem.model)
+        # `gap_scales` says how far below its factor's best a score may lie and be no penalty. Its
+        # row PRUNED measures the scores with the penalties left out, as if they were forbidden.
         floor = -CLIP_RATIO * problem.gap_scales.ordinary_limit[PRUNED]
         scores = jax.tree.map(
             lambda x: jnp.where(x > -jnp.inf, jnp.maximum(x, floor), x), model.scores
@@ -132,15 +133,18 @@ class Wavefront(BlockDescent):
         one_pass = functools.partial(self._one_pass, grid, problem.solver)
         end = loops.while_loop(lambda state: state.number <= state.last_number, one_pass, start)
 
-        labels = resize(self._unskewed(end.labels).ravel(), model.nodes.shape[:1])
+        labels = resize(self._unskewed(end.labels).ravel(), model.nodes.shape[:1])  # add padding
         messages = self._as_lambda(clipped, end.stored)
+        # The certificate holds for any messages, so it is given the scores without clipping.
         dual, excess, is_tight = bound.certificate(model, messages, labels, shrinkage)
         return Best(
             labels=labels,
-            bound=dual,
-            excess=excess,
-            is_tight=is_tight,
+            bound=dual,  # no labelling scores more
+            excess=excess,  # the most by which any labelling beats this one
+            is_tight=is_tight,  # whether floating-point error accounts for that, which is a proof
             converged=end.converged,
+            # If the labels pay a penalty, a later search seeks some that do not. The passes keep no
+            # beliefs, so it prefers no state. It forbids any loss of the smallest penalty or more.
             preference=jnp.zeros_like(model.nodes),
             penalty=problem.gap_scales.least_pruned[PRUNED],
         )
@@ -167,6 +171,7 @@ class Wavefront(BlockDescent):
         improves = kind.is_rounding & ((total > state.score) | (state.score == -jnp.inf))
         labels, score = select(improves, (labels, total), (state.labels, state.score))
         # Stop once a whole block has hardly lowered the dual, or the score has reached the dual.
+        # Under `vmap`, all the examples end together. Each pass counts as a sweep.
         least_decrease = solver.tolerance * abs(dual)
         has_stalled = (earlier_dual - dual <= least_decrease) & (solver.tolerance > 0)
         converged = has_stalled | ~(dual > score) | state.converged
@@ -242,12 +247,13 @@ class Wavefront(BlockDescent):
             at_second = with_an_edge.reshape(-1, given[0].shape[1])
             _, kind, entries = model.factors[family]
             entries = entries if len(entries) == 1 else entries[start : start + len(at_second)]
+            # The max-product message from each edge's second pixel to its first.
             passed_on = kind._across(entries.T, at_second.T, is_first=jnp.array(False)).T
             at_first = jnp.where(passed_on > -jnp.inf, -finite(passed_on), passed_on)
             by_family[family][start] = jnp.stack([at_first, at_second], 1)
         joined = (jnp.concatenate([parts[start] for start in sorted(parts)]) for parts in by_family)
         return tuple(
-            resize(messages, family.children.shape)
+            resize(messages, family.children.shape)  # pad to the family's (edges, 2) nodes
             for messages, family in zip(joined, model.skeleton.families, strict=True)
         )
 
