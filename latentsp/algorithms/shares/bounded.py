@@ -2,14 +2,12 @@
 
 A state's *share* is the expected fraction of the variables that take it, each weighted by its size.
 Each state gets a Lagrange multiplier ν, which is added to its scores to give the *adjusted* model.
-In each *round* the inner algorithm solves that model, and the multipliers take one Newton step.
-A low temperature makes the shares jump, so it is reached by cooling.
+That model's log-partition function, or *value*, is the dual. In each *round* the inner algorithm
+solves it, and the multipliers take one Newton step. A low temperature ε makes the shares jump, so
+it is reached by cooling.
 
-A *penalty* is a huge negative score, such as -1e9, that stands for a hard constraint.
-
-In a *centred* model, each variable's and each factor's best score is 0. A *gap* is how far a score
-lies below the best of its variable or factor. A loop's `like=` only tells `shard_map` over which
-devices its carry varies.
+`Bounds` holds each state's `at_least` and `at_most`, and each variable's size. A share's *target*
+is the bound that its multiplier holds it at or, if that is 0, the nearest share within the bounds.
 """
 
 from dataclasses import dataclass, replace
@@ -59,24 +57,26 @@ class _MultiplierRound(NamedTuple):
     number: Scalar
     trial: Array  # the multipliers to try next
     trial_temperature: Scalar
-    point: DualPoint  # the best multipliers so far
+    point: DualPoint  # the best multipliers so far, with the dual and the shares that they give
     temperature: Scalar  # of that point
     solution: Solution  # the inner algorithm's, at that point
-    memory: NewtonMemory
+    memory: NewtonMemory  # the longest step allowed (`radius`), and the curvature seen so far
     is_over: Scalar  # the search has converged, or cannot go on
 
 
 def _adjusted(model: Model, bounds: Bounds, nu: Array, temperature: Scalar) -> Model:
-    """The centred model whose value is the dual at the multipliers ν, at another temperature.
+    """The model whose value is the dual at the multipliers ν, at another temperature.
 
-    That temperature replaces the value of the model's, but keeps its derivative.
+    That temperature replaces the value of the model's, but keeps its derivative. `least_gain` is
+    the dual's linear term: Σ_k ν_k times the lower bound if ν_k > 0, and else the upper. `centred`
+    moves each best score into the model's constant, whose terms' magnitudes `offset_size` sums.
     """
     gains = bounds.sizes[:, None] * (nu - bounds.least_gain(nu))[None]
     zero_with_derivative = model.temperature - lax.stop_gradient(model.temperature)
     model = replace(
         model,
         temperature=temperature + zero_with_derivative,
-        offset_size=model.offset_size + abs(gains).max(1).sum(),  # bounds allow for its rounding
+        offset_size=model.offset_size + abs(gains).max(1).sum(),  # for its rounding error
     )
     return model.with_nodes(model.nodes + gains).centred()
 
@@ -89,18 +89,23 @@ def _for_inner(model: Model, solution: Solution) -> tuple[Model, Solution]:
 
 
 class _AtTheBounds(Envelope):
-    """Differentiate a solution, whose multipliers move so that shares at a bound stay there."""
+    """Differentiate a solution, whose multipliers move so that shares at a bound stay there.
+
+    The base class gives the value's first derivative, and calls `with_tangent` for any other.
+    """
 
     def with_tangent(
         self, algorithm: Algorithm, problem: Problem, solution: Solution, direction: Problem
     ) -> tuple[Solution, Solution]:
+        """The solution, and its tangent when the problem's tangent is `direction`."""
         assert isinstance(algorithm, Bounded)
-        inner, nu = algorithm.inner, solution.multipliers  # the last entry is no multiplier
+        inner, nu = algorithm.inner, solution.multipliers  # its last entry is a curvature, not a ν
 
         def solution_and_shares(problem: Problem, nu: Array) -> tuple[Solution, Array]:
             """Both as differentiable functions of the problem and the multipliers."""
             outer = solution._replace(multipliers=nu)
             model, solved = _for_inner(problem.model, outer)
+            # `follow` attaches the inner solution's derivative in the adjusted model.
             solved = inner.adjoint.follow(inner, problem._replace(model=model), solved)
             state = outer.state._replace(inner=solved._replace(messages=()))
             shares = state.bounds.shares(inner.beliefs(model, solved).nodes)
@@ -124,7 +129,8 @@ class Bounded(Algorithm):
 
     The `multipliers` of a problem or a solution are ν for each state, and then one more number for
     a warm start: the dual's curvature, as a multiple of that of independent variables. A 0 there
-    marks a cold start.
+    marks a cold start. The public methods are those of every `Algorithm`, which the queries call.
+    Most of them hand the adjusted model to the same method of `inner`.
     """
 
     inner: Algorithm
@@ -147,10 +153,12 @@ class Bounded(Algorithm):
         return self.inner.prepare(problem)
 
     def solve(self, problem: Problem) -> Solution:
+        """Find the multipliers, and give the inner algorithm's solution of the adjusted model."""
         model, bounds, nu = problem.model, problem.bounds, problem.multipliers[:-1]
         # A warm start may have a multiplier for a bound that no longer binds anything.
         has_bound = jnp.where(nu > 0, bounds.at_least > 0, bounds.at_most < 1)
         nu = jnp.where(has_bound, nu, 0)
+        # The typical distance of a score below its factor's or node's best scales the cooling.
         typical_gap, temperature = penalties.typical_gap(model), model.temperature
 
         # The first round replaces this point and this solution, apart from the starting messages.
@@ -164,7 +172,7 @@ class Bounded(Algorithm):
         solution, false = solution._replace(messages=messages), jnp.array(False)
 
         max_rounds = max_sweeps = problem.solver.max_sweeps
-        if self.keeps_messages:
+        if self.keeps_messages:  # message passing, and not an exact algorithm
             solver = replace(problem.solver, max_sweeps=-(-max_sweeps // ROUND_DIVISOR))
             problem = problem._replace(solver=solver)
             max_rounds = 1 + (max_sweeps - 1) // SWEEPS_PER_ROUND
@@ -175,7 +183,7 @@ class Bounded(Algorithm):
             lambda last: ~last.is_over & (last.number < jnp.minimum(max_rounds, MAX_ROUNDS)),
             lambda last: self._round(problem, typical_gap, last),
             first,
-            like=model.scores,
+            like=model.scores,  # under `shard_map`, the carry varies over devices as these do
         )
         solution = last.solution
         return solution._replace(
@@ -191,6 +199,8 @@ class Bounded(Algorithm):
         model, bounds, temperature = problem.model, problem.bounds, last.trial_temperature
         point, solution, memory, is_kept = self._try_multipliers(problem, last)
         residual, is_first = point.residual(bounds), last.number == 0
+        # The residual is the most by which a share misses its target. Rounding keeps it from 0, so
+        # a tolerance below 30 times the floats' spacing is raised to that.
         is_met = residual <= jnp.maximum(problem.solver.tolerance, 30 * epsilon(temperature))
 
         # After the first round, a cold start at a low temperature, or any start at 0, goes up to
@@ -207,7 +217,7 @@ class Bounded(Algorithm):
         occurs = ((model.nodes > -jnp.inf) & (bounds.sizes[:, None] > 0)).any(0)
         trial = multipliers.next_multipliers(bounds, point, memory, temperature, occurs)
         is_done = is_met & (temperature <= last_stage)
-        is_done &= solution.converged | bool(problem.solver.unroll)
+        is_done &= solution.converged | bool(problem.solver.unroll)  # fixed sweeps will do
         value = jnp.where(_is_infeasible(model, bounds, point.nu), -jnp.inf, solution.value)
         # The sweeps of kept rounds add up. A rejected round has left the earlier sum in `solution`.
         sweeps = last.solution.sweeps * is_kept.astype(jnp.int32) + solution.sweeps
@@ -246,6 +256,7 @@ class Bounded(Algorithm):
         return point, solution, memory, is_kept
 
     def lagrangian(self, model: Model, solution: Solution) -> Scalar:
+        """A function that, with the solution held fixed, has the value's gradient in the model."""
         return self.inner.lagrangian(*_for_inner(model, solution))
 
     def beliefs(self, model: Model, solution: Solution) -> Scores:
@@ -276,11 +287,12 @@ class Bounded(Algorithm):
         """The adjusted model's best labelling. Its bound covers labellings within the bounds."""
         adjusted, status = self._adjusted_problem(problem)
         best = self.inner.best(adjusted)
-        # The excess is one of adjusted scores, so it proves nothing unless every multiplier is 0.
+        # The excess, the most by which another labelling is better, is one of adjusted scores. So
+        # it proves nothing unless every multiplier is 0.
         is_adjusted = adjusted.multipliers[:-1].any()
         return best._replace(
             excess=jnp.where(is_adjusted, jnp.inf, best.excess),
-            converged=best.converged & (status == 0),
+            converged=best.converged & (status == 0),  # 0 is OK
         )
 
 

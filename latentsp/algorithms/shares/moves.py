@@ -1,9 +1,8 @@
-"""Bring one labelling within the bounds of `Shares`, which multipliers meet only in expectation.
+"""Bring one labelling within bounds on its shares, which multipliers meet only in expectation.
 
-A state's *share* is the fraction of the variables that take it, each weighted by its size. Its
-*violation* is how far that share lies outside its bounds.
-
-A loop's `like=` only tells `shard_map` over which devices its carry varies.
+A state's *share* is the fraction of the variables that take it, each weighted by its size. `Bounds`
+holds those `sizes`, and each share's `at_least` and `at_most`. A state's *violation* is how far its
+share lies outside them.
 """
 
 import functools
@@ -62,7 +61,7 @@ def moved_within_bounds(model: Model, bounds: Bounds, labels: PerNode) -> PerNod
         change_if = functools.partial(_violation_change, bounds, _shares_of(bounds, labels))
 
         # For each variable and each new state: the score lost, and the change in the violations.
-        scores = model.conditionals(labels)
+        scores = model.conditionals(labels)  # of each state, with the other variables as they are
         losses = jnp.take_along_axis(scores, labels[:, None], 1, mode="clip") - scores
         changes = change_if(labels, -sizes)[:, None] + change_if(states[None], sizes[:, None])
         helps = (changes < -MIN_PROGRESS * sizes[:, None]) & (states[None] != labels[:, None])
@@ -81,4 +80,5 @@ def moved_within_bounds(model: Model, bounds: Bounds, labels: PerNode) -> PerNod
         return labels, moves.any() & misses_bounds(bounds, labels)
 
     start = labels, misses_bounds(bounds, labels)
+    # Inside a caller's `shard_map`, `like=` says over which devices the carry varies.
     return loops.while_loop(lambda c: c[1], move_some, start, like=(model.scores, bounds))[0]

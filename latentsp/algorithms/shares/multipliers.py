@@ -97,6 +97,7 @@ class DualPoint(NamedTuple):
     def improves_on(self, old: "DualPoint", bounds: Bounds, temperature: Scalar) -> Scalar:
         """Whether g fell. If rounding hides that, a slope that is still downhill shows it."""
         slope = (self.nu - old.nu) * (self.shares - bounds.targets(self.nu, self.shares))
+        # The rounding allowed is a few spacings of the floats, at the size of g and of its entropy.
         rounding = 8 * epsilon(temperature) * (abs(self.value) + temperature * bounds.total)
         return (self.value <= old.value + rounding) | (slope.sum() <= 0)
 
@@ -127,12 +128,17 @@ class NewtonMemory(NamedTuple):
         measured = _dot(move, change)
         modelled = _dot(move, _dot(old.curvature + new.curvature, move)) / 2
         is_curved = (measured > 0) & (modelled > TINY)
+        # The next step is divided by this scale. The limits keep one poor measurement from making
+        # that step vanish, or making it over twice as long as for independent variables.
         curvature_scale = jnp.where(
             is_curved, jnp.clip(measured / modelled, 0.5, 1e4), self.curvature_scale
         )
+        # As in a trust region, success lets the next move be longer, and failure makes it shorter.
+        # Faster growth reaches far multipliers in fewer steps, and has more steps rejected.
         radius = jnp.where(is_kept, jnp.maximum(self.radius, 3 * length), length / 2)
         pairs = jnp.concatenate([self.pairs[1:], jnp.stack([move, change])[None]])
-        # The curvature along a long move does not hold near its end, so all pairs are forgotten.
+        # The curvature along a long move does not hold near its end, so all pairs are forgotten. A
+        # length of 1 changes some state's odds by a factor of e.
         pairs = jnp.where(length < 1, pairs, 0)
         return self._replace(radius=radius, curvature_scale=curvature_scale, pairs=pairs)
 
@@ -140,7 +146,8 @@ class NewtonMemory(NamedTuple):
 def _bfgs_update(curvature: Array, pair: Array) -> tuple[Array, None]:
     """Correct the curvature by one move and its change in the shares, as a step of a `scan`.
 
-    A pair is skipped if it is empty, or if it shows far less curvature than was expected.
+    A pair is skipped if it is empty, or if it shows under a tenth of the expected curvature, since
+    the next step along it would then be over ten times as long.
     """
     move, change = pair
     expected_change = _dot(curvature, pair[0])
@@ -158,7 +165,9 @@ def _best_shift(bounds: Bounds, nu: Array, occurs: Array) -> Array:
     multiplier 0, and only those are tried.
     """
     candidates = jnp.where(occurs[None], nu[None] - nu[:, None], 0)  # row k has ν_k = 0
-    decreases = bounds.least_gain(candidates) - 1e-5 * abs(nu) + nu  # ties go to the smallest shift
+    # Taking ν_k from every multiplier lowers A by ν_k for each unit of size, and changes the dual's
+    # linear term. The tiny cost on |ν_k| gives ties to the smallest shift.
+    decreases = bounds.least_gain(candidates) - 1e-5 * abs(nu) + nu
     return candidates[jnp.where(occurs, decreases, -jnp.inf).argmax()]
 
 
@@ -182,7 +191,8 @@ def next_multipliers(
     # A share far below its target grows exponentially with ν, so its logarithm is aimed there.
     wanted = jnp.where(targets > shares, shares * jnp.log(targets / shares), targets - shares)
     curvature = loops.scan(_bfgs_update, memory.curvature_scale * point.curvature, memory.pairs)[0]
-    # The ridge covers rounding, and limits the move of a state that has almost no curvature.
+    # The ridge's first term covers the curvature's rounding. Its second limits a state with almost
+    # no curvature to a move of 10 radii, before the whole move is scaled to within one.
     ridge = 100 * epsilon(nu) * jnp.diag(curvature) + abs(wanted) / (10 * memory.radius) + TINY
     system = jnp.where(is_movable[None] & is_movable[:, None], curvature, 0) + jnp.diag(ridge)
     move = jnp.linalg.solve(system, jnp.where(is_movable, wanted, 0))
