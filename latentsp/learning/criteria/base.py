@@ -17,7 +17,8 @@ from latentsp.graphs.graph import Graph
 from latentsp.model.messages import Messages
 from latentsp.model.potentials import Checked
 
-# One example's labels: (N,) states with -1 for unknown, an (N, K) mask, a `Likelihood` or `Shares`.
+# One example's labels: (N,) states with -1 for unknown, an (N, K) mask, a `Likelihood` (a score for
+# each state), or `Shares` (bounds on the fraction of the variables in each state).
 Labels = Any
 MessagePair = tuple[Messages, Messages]  # the free problem's messages, then the clamped problem's
 NO_MESSAGES = Messages({}), Messages({})
@@ -30,11 +31,11 @@ class Example(NamedTuple):
     """What a criterion needs to know of one example."""
 
     graph: Graph
-    potentials: Checked  # the scores θ that the user's model gave
+    potentials: Checked  # the scores θ from the user's model: a dict of factor objects by name
     labels: Labels
     extras: tuple[Checked, ...]  # the result of `Criterion.extra_potentials`
     messages: MessagePair  # from which the sweeps start
-    graph_id: Scalar | int = 0  # the graph's index among those of its bucket
+    graph_id: Scalar | int = 0  # the graph's index among those that were padded to its shape
 
 
 class ExampleLoss(NamedTuple):

@@ -1,17 +1,12 @@
 """Program 1 with *blending*: messages take only a few sweeps between two steps of the weights.
 
-The loss is that of `Program1`: the value of the *free problem*, over all labellings, less that of
-the *clamped problem*, over those that agree with the labels. Here the two are swept side by side,
-and the loss and its gradient b − d, the difference of their beliefs, are read off the last sweep.
-A *skeleton* is a graph's index arrays, and its schedule is the order in which a sweep goes.
+The loss is that of `Program1`, the objective of Schwing et al. (2012): the value of the *free
+problem*, over all labellings, less that of the *clamped problem*, over those that agree with the
+labels. They add the task losses ℓ and ℓᶜ to the scores θ. Here the two are swept side by side, and
+the loss and its gradient b − d, the difference of their beliefs, are read off the last sweep.
 
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-A *family* is a set of factors that are held as one array.
-
-The paper is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2
-the algorithm that minimises it.
+The criterion serves one *bucket*: examples whose graphs are padded to one shape. A *skeleton* is a
+graph's index arrays, and its schedule is the order in which a sweep goes.
 """
 
 from dataclasses import replace
@@ -65,10 +60,12 @@ def _(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
 def can_blend(program: Program1, bucket: Bucket) -> bool:
     """Whether plain sweeps, with one set of counting numbers, serve both of a bucket's problems."""
     return (
-        program.free.algorithm == BlockDescent()
+        program.free.algorithm == BlockDescent()  # convex message passing, a node at a time
         and program.free.counting is program.clamped.counting
         and program.hidden_temperature is None
+        # Bounds on how many variables take each state would need Lagrange multipliers too.
         and all(as_label(batch.labels)._bounds() is None for batch in bucket.batches)
+        # A family is a set of factors of one form. None may be over many variables.
         and not any(family.form.is_high_arity for family in bucket.graphs.skeleton.families)
     )
 
@@ -81,8 +78,8 @@ class Blended(Program1):
     swept in a check of convergence. A task loss on the factors falls back on `Program1`'s methods.
     """
 
-    counting_numbers: Counting  # with a first axis for the bucket's graphs
-    schedule: Schedule | None  # with each node's messages listed, if all examples share one graph
+    counting_numbers: Counting  # the entropies' weights, with a first axis for the bucket's graphs
+    schedule: Schedule | None  # with an index of each node's messages, if there is one graph
     union: Skeleton | None  # the examples' graphs as one, if they differ and are evaluated together
 
     @classmethod
@@ -123,7 +120,7 @@ class Blended(Program1):
 
     def _model_and_unaries(self, example: Example) -> tuple[Model, PerState, PerState]:
         """The model that both problems share, and their unaries: θ + ℓ, and θ + ℓᶜ clamped."""
-        graph, potentials, labels, losses, _, graph_id = example
+        graph, potentials, labels, losses, _, graph_id = example  # `losses` is (ℓ, ℓᶜ)
         # A constant index where there is one graph keeps the numbers out of the examples' `vmap`.
         numbers = jax.tree.map(lambda x: x[graph_id if len(x) > 1 else 0], self.counting_numbers)
         model = build_model(
@@ -135,6 +132,7 @@ class Blended(Program1):
                 return unaries
             return unaries + resize(scores, unaries.shape).astype(unaries.dtype)
 
+        # `model.nodes` is θ's unaries. A loss is a dict; `_parameters` is the array of its entry.
         free, clamped = (
             plus(model.nodes, loss[UNARY]._parameters if loss else None) for loss in losses
         )
@@ -155,7 +153,7 @@ class Blended(Program1):
         messages. The value is that of centred scores: each row's `peak`, its largest score, is
         taken off first, so that large offsets cost no precision.
         """
-        entries = tuple(x - peak(x) for x in model.scores.entries)
+        entries = tuple(x - peak(x) for x in model.scores.entries)  # the factors' scores
         start = tuple(pack_messages(graph, x, model.nodes.dtype) for x in messages)
         shared = model.kinds, entries, model.temperature, model.counting
         problems = BlendedProblems(
@@ -195,11 +193,12 @@ class Blended(Program1):
             centred = Scores(clamped - peak(clamped), entries, constant=full((), 0, free.dtype))
             value -= at_the_labels(replace(model, scores=centred), example.labels).value
 
+        # `constant` is added to every labelling's score, so -inf there forbids them all.
         is_infeasible = (value == jnp.inf) | (model.scores.constant == -jnp.inf)
         status = worst(
-            self._input_status(example),
+            self._input_status(example),  # bad scores, labels or settings
             flag(~(swept.residual <= self.free.solver.tolerance), Status.NOT_CONVERGED),
             flag(is_infeasible, Status.INFEASIBLE),
         )
-        kept = [unpack_messages(graph, x) for x in messages]
+        kept = [unpack_messages(graph, x) for x in messages]  # by the user's names of the factors
         return ExampleLoss(value, (kept[0], Messages({}) if is_complete else kept[1]), status)

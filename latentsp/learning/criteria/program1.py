@@ -1,4 +1,4 @@
-"""The default criterion: one example's term of Program 1 of Schwing et al. (2012), "paper A".
+"""The default criterion: one example's term of Program 1 of Schwing et al. (2012).
 
     A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ)
 
@@ -62,7 +62,8 @@ def solve_for_d(algorithm: Algorithm, clamped: Problem) -> Solution:
 def sweep_for_b(algorithm: Algorithm, free: Problem) -> Solution:
     """Step 2 of Program 2: update the free problem's messages λ. Its value's gradient in θ is b.
 
-    The problem's solver sets the number of sweeps, which in the paper is one.
+    The problem's solver sets the number of sweeps, which in the paper is one. `prepare` shifts the
+    scores for precision, and `evaluate` solves so that the value can be differentiated.
     """
     return algorithm.evaluate(algorithm.prepare(free))
 
@@ -97,19 +98,22 @@ def at_the_labels(model: Model, labels: Array) -> Solution:
 
 def differ_only_in_unaries(example: Example) -> bool:
     """Whether ℓ and ℓᶜ leave the factors alone, so that both problems have the same ones."""
-    task_loss, clamped_loss = example.extras
+    task_loss, clamped_loss = example.extras  # dicts of potentials by name; empty if there is none
     return {*task_loss, *clamped_loss} <= {UNARY}
 
 
 def initial_multipliers(graph: Graph, labels: Labels, dtype: DTypeLike) -> HostOrDevice | None:
-    """Zero Lagrange multipliers for labels that bound the states' shares; None for other labels."""
+    """Zero Lagrange multipliers if the labels bound the states' frequencies; otherwise None."""
     has_bounds = as_label(labels)._bounds() is not None
     return pack_multipliers(graph, Messages({}), dtype) if has_bounds else None
 
 
 @pytree
 class Program1(Criterion):
-    """A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ), whose gradient in θ is b − d."""
+    """A(θ + ℓ; ε, c) − A(θ + ℓᶜ, clamped to the labels; ε, ĉ), whose gradient in θ is b − d.
+
+    The public methods are the hooks of `Criterion`, through which training uses a loss.
+    """
 
     free: Settings  # ε, c and the solver of the free problem
     clamped: Settings  # ε, ĉ and the solver of the clamped problem
@@ -118,6 +122,7 @@ class Program1(Criterion):
     hidden_temperature: Scalar | None  # replaces ε for the variables that have no label
 
     def term(self, example: Example, is_complete: bool = False) -> ExampleLoss:
+        """One example's loss and new messages. `is_complete`: every variable has a single label."""
         free, clamped = self._solve(example, is_complete)
         value = loss_with_gradient_b_minus_d(free, clamped)
         if not any(example.extras):
@@ -126,6 +131,7 @@ class Program1(Criterion):
             has_no_label = says_nothing(example.graph, example.labels)
             are_same = has_no_label & self.free.counting.equals(self.clamped.counting)
             value = jnp.where(are_same, 0, value)
+        # Keep the messages, with any Lagrange multipliers, as the next warm start.
         free_messages, clamped_messages = (
             with_multipliers(unpack_messages(example.graph, solved.messages), solved.multipliers)
             for solved in lax.stop_gradient((free, clamped))
@@ -189,10 +195,12 @@ class Program1(Criterion):
         )
 
     def clamped_problem(self, example: Example) -> tuple[Scalar, PerState]:
+        """Training calls this to meet bounds on the states' frequencies over a whole data set."""
         return clamped_value_and_d(self.clamped, example)
 
     @property
     def is_exact(self) -> bool:
+        """Whether the free problem is solved exactly, by an algorithm that keeps no messages."""
         return not self.free.algorithm.keeps_messages
 
     def extra_potentials(self, shapes: Mapping[str, Axes], labels: Labels) -> tuple[Checked, ...]:
@@ -203,6 +211,7 @@ class Program1(Criterion):
         )
 
     def without_extras(self) -> Self:
+        """Once ℓ and ℓᶜ are computed, dropping their functions saves `term` from recompiling."""
         return replace(self, task_loss=None, clamped_loss=None)
 
     def initial_messages(
@@ -221,8 +230,12 @@ class Program1(Criterion):
         return self.free.counting.equals(self.clamped.counting) & (not has_function)
 
     def with_effort(self, effort: Effort) -> Self:
+        """With the sweeps and the tolerance that the optimizer asks of one evaluation."""
+
         def adjusted(settings: Settings) -> Settings:
             solver = settings.solver
+            # A run that cools gets too cold for either problem to converge, so both get the free
+            # one's sweeps. `sweep_limit` raises those only in a check of convergence.
             sweeps = jnp.where(effort.is_cooled, self.free.solver.max_sweeps, solver.max_sweeps)
             tolerance = jnp.maximum(solver.tolerance, effort.residual)
             solver = Solver(effort.sweep_limit(sweeps, CHECK_FACTOR), tolerance, solver.unroll)
@@ -231,6 +244,7 @@ class Program1(Criterion):
         return replace(self, free=adjusted(self.free), clamped=adjusted(self.clamped))
 
     def at_temperature(self, temperature: Scalar) -> Self:
+        """The same criterion with another ε, so that training can cool."""
         if self.hidden_temperature is not None:  # cooling may start above it, which ε must not be
             temperature = jnp.minimum(temperature, self.hidden_temperature)
         return replace(

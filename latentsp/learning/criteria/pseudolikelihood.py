@@ -2,9 +2,6 @@
 
 It needs no inference, so its cost does not depend on the graph's treewidth. It is consistent: with
 enough examples from a model of the same form, its optimum is that model.
-
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
 """
 
 from dataclasses import replace
@@ -28,13 +25,18 @@ from latentsp.model.potentials import Checked, by_row, dtype_of
 
 
 def conditional_scores(graph: Graph, potentials: Checked, labels: Array) -> PerState:
-    """(N, K) the sum of the scores that involve each variable, with the others at their labels."""
+    """(N, K) the sum of the scores that involve each variable, with the others at their labels.
+
+    `potentials` maps a name to a factor object, such as a table or Potts weights. The graph's
+    *group* of that name lists the variables of those factors, as its (factors, arity) `scopes`.
+    """
     scores = jnp.zeros(graph.shapes[UNARY], dtype_of(potentials))
     for name, potential in potentials.items():
         if name == UNARY:
-            scores += potential._parameters
+            scores += potential._parameters  # the object's one array, here (N, K)
         elif (group := graph.groups[name]).size and group.arity:
-            # (factors, entries) the scores that each factor can take; one row if they share them.
+            # (factors, entries) the scores that each factor can take, such as a flattened table.
+            # There is only one row if all the factors share it.
             entries = jnp.asarray(potential._entries(by_row(graph.shapes[name], potential)))
             # (arity, K) the states to try at each position. A position with fewer than K states
             # repeats its last one, and the repeats are masked at the end.
@@ -44,6 +46,7 @@ def conditional_scores(graph: Graph, potentials: Checked, labels: Array) -> PerS
             # (factors, the position that varies, its state, arity) the joint states to look up.
             joint = jnp.where(varies, states[None, :, :, None].astype(np.int32), given)
             rows = np.arange(group.size, dtype=np.int32)[:, None, None] % len(entries)
+            # `_entry_of` gives the column of `entries` that holds each joint state's score.
             factor_scores = entries[rows, potential._entry_of(joint, entries.shape[1])]
             variables = jnp.where(group.real[:, None], group.scopes, -1)  # -1 skips padding
             scores = add_at(scores, variables, factor_scores)
@@ -54,14 +57,15 @@ def conditional_scores(graph: Graph, potentials: Checked, labels: Array) -> PerS
 class Pseudolikelihood(Criterion):
     """−ε Σ_i ln p(y_i | the other labels), where p ∝ exp(θ / ε)."""
 
-    settings: Settings
+    settings: Settings  # holds the temperature ε, and can check the inputs
 
     @classmethod
     def of(cls, settings: Settings, bucket: Bucket) -> Self:
-        """The criterion, after checking that the bucket's labels and the temperature suit it."""
+        """The criterion for a bucket of examples, if its labels and the temperature suit it."""
         labels = [batch.labels for batch in bucket.batches]
         # Traced labels cannot be inspected here, so `term` gives a status if they are incomplete.
         may_be_complete = bucket.is_complete or not is_concrete(labels)
+        # Plain labels are states or masks. A complete bucket has one label for every variable.
         if not (all(map(is_plain, labels)) and may_be_complete):
             raise ValueError(
                 'criterion="pseudolikelihood" needs a single label for every variable, since it '
@@ -72,9 +76,11 @@ class Pseudolikelihood(Criterion):
         return cls(settings)
 
     def at_temperature(self, temperature: Scalar) -> Self:
+        """The same criterion at the temperature that training asks for."""
         return replace(self, settings=replace(self.settings, temperature=temperature))
 
     def term(self, example: Example, is_complete: bool = False) -> ExampleLoss:
+        """One example's loss, which training sums. It keeps no messages for the next step."""
         graph, potentials, labels, *_ = example
         is_label = allowed_states(graph, labels)  # (N, K), one-hot if the labels are complete
         scores = conditional_scores(graph, potentials, is_label.argmax(1).astype(jnp.int32))
@@ -82,7 +88,7 @@ class Pseudolikelihood(Criterion):
         log_conditionals = jax.nn.log_softmax(scores / temperature)
         value = -temperature * jnp.where(is_label, log_conditionals, 0).sum()
         status = worst(
-            self.settings.status(graph, potentials, labels),
+            self.settings.status(graph, potentials, labels),  # bad scores, labels or settings
             flag((is_label.sum(1) != 1).any(), Status.BAD_LABELS),
             flag((is_label & (scores == -jnp.inf)).any(), Status.INFEASIBLE),
         )

@@ -26,7 +26,7 @@ class TaskLoss:
     rule: str | Callable[[Array], Potentials] = static()  # "hamming", "costs" or a user's function
 
     def potentials(self, shapes: Mapping[str, Axes], labels: Array) -> Checked:
-        """ℓ for (N,) states or an (N, K) mask, checked against the `shapes` of their graph."""
+        """ℓ by name, for (N,) states or an (N, K) mask, checked against their graph's `shapes`."""
         if callable(self.rule):
             return check_against_shapes(shapes, self.rule(jax.device_put(labels)))
         states = shapes[UNARY][1]
@@ -39,7 +39,7 @@ class TaskLoss:
             )
         # If several labels are allowed, a state costs the least that it does under any of them.
         # If all are, the label is unknown and every state costs nothing.
-        xp = namespace(allowed, self.costs)
+        xp = namespace(allowed, self.costs)  # NumPy, unless given JAX arrays
         costs = xp.where(allowed[:, :, None], self.costs[None], np.inf).min(1)
         return check_against_shapes(
             shapes, {UNARY: xp.where(allowed.all(1, keepdims=True), 0, costs)}

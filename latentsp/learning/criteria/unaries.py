@@ -2,14 +2,6 @@
 
 The loss is still the value of the *free problem*, over all labellings, less that of the *clamped
 problem*, over those that agree with the labels.
-
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
-
-`is_complete` says that every variable has a single label.
 """
 
 from collections.abc import Mapping
@@ -41,7 +33,8 @@ from latentsp.model.build import merge_potentials
 from latentsp.model.messages import Messages, with_multipliers
 from latentsp.model.potentials import Checked, add_potentials
 
-# With no edges there are no messages. This only stops the search for the multipliers of `Shares`.
+# With no edges there are no messages. This only stops the search for the Lagrange multipliers that
+# enforce `Shares`, which are bounds on the fraction of the variables in each state.
 SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
 
 
@@ -53,12 +46,13 @@ class Unaries(Criterion):
     as giving it smaller counting numbers, ĉ < c in the notation of Schwing et al. (2012).
     """
 
-    edgeless: Graph  # as many variables as the bucket's graphs have, and no factor
-    free: Settings
+    edgeless: Graph  # as many variables as the examples' padded graphs have, and no factor
+    free: Settings  # the temperature and the solver of each problem
     clamped: Settings
 
     @classmethod
     def of(cls, clamped_temperature: float, bucket: Bucket) -> Self:
+        """The criterion for a bucket, which holds examples whose graphs are padded to one shape."""
         size, states = bucket.graph(0).shapes[UNARY]
         edgeless = factor_graph(np.full(size, states))
         free = check_settings(edgeless, temperature=1.0, counting=None, solver=SOLVER)
@@ -71,6 +65,7 @@ class Unaries(Criterion):
     def initial_messages(
         self, graph: Graph, labels: Labels, is_complete: bool, dtype: DTypeLike
     ) -> MessagePair:
+        """The free and the clamped problem's cold start, which holds only any multipliers."""
         empty = Messages({})
         return empty, with_multipliers(empty, initial_multipliers(self.edgeless, labels, dtype))
 
@@ -81,17 +76,21 @@ class Unaries(Criterion):
     def _without_edges(self, example: Example) -> Example:
         """The example with only its unaries, into which any factors on one variable are merged."""
         merged = merge_potentials(example.graph, example.potentials, evidence=None).potentials
+        # `is_ragged` says that some variables may have fewer states than others.
         graph = replace(self.edgeless, num_states=example.graph.num_states, is_ragged=True)
         return example._replace(graph=graph, potentials={UNARY: merged[UNARY]})
 
     def clamped_problem(self, example: Example) -> tuple[Scalar, PerState]:
+        """The value and the beliefs given the labels, for pseudo-labels or a data set's bounds."""
         return clamped_value_and_d(self.clamped, self._without_edges(example))
 
     def term(self, example: Example, is_complete: bool = False) -> ExampleLoss:
+        """One example's loss, which training sums, and the multipliers for its next warm start."""
         graph, unaries, labels, (_, clamped_extra), (_, start), _ = self._without_edges(example)
         clamped_unaries = add_potentials(graph.shapes, unaries, clamped_extra)
         posed_free = self.free.pose(graph, unaries, None)
         posed_clamped = self.clamped.pose(graph, clamped_unaries, labels, start)
+        # b and d are the two problems' beliefs, which are the gradients of their values.
         free, clamped = sweep_for_b(*posed_free), solve_for_d(*posed_clamped)
         value = loss_with_gradient_b_minus_d(free, clamped)
         kept = with_multipliers(Messages({}), lax.stop_gradient(clamped.multipliers))

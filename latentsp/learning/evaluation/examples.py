@@ -1,7 +1,8 @@
 """Run the user's model on the examples of one bucket, and put each in the form a criterion takes.
 
 A bucket holds examples whose graphs are padded to one shape, in batches whose inputs have one
-shape. An example's *clamped problem* is inference over the labellings that agree with its labels.
+shape. A *criterion* is the loss of one example. It usually compares the *free problem*, inference
+over all labellings, with the *clamped problem*, over those that agree with the labels.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ ModelArgument = StaticModel | ModelFunction  # a model in a form that a jitted f
 
 
 def wrap_model(model: ModelFunction) -> ModelArgument:
-    """A model that is one of this package's pytrees stays so, and its arrays are traced."""
+    """A model that is one of this package's pytree `CLASSES` stays so; its arrays are traced."""
     return model if type(model) in CLASSES else StaticModel(model)
 
 
@@ -66,6 +67,7 @@ class TrainingBucket(NamedTuple):
         def pad(example: Batch, messages: MessagePair | None, new_statistics: Any) -> tuple:
             """Bring one example from its batch's shapes to the bucket's."""
             assert example.labels is not None
+            # Scores made from the labels, such as a task loss: one dict for each problem.
             extras = self.criterion.extra_potentials(dict(example.shapes), example.labels)
             return (
                 tuple(pad_checked(padded, x) for x in extras),
@@ -77,6 +79,7 @@ class TrainingBucket(NamedTuple):
             )
 
         def apply(graph: Graph, potentials: Checked, from_pad: tuple) -> tuple[T, Changes]:
+            """`potentials` is the model's checked output: a dict of factor objects by name."""
             extras, labels, sizes, messages, graph_id, changes = from_pad
             if self.multiplier_scores is not None:
                 free_extra, clamped_extra = extras
@@ -86,5 +89,6 @@ class TrainingBucket(NamedTuple):
             example = Example(graph, potentials, labels, extras, messages or NO_MESSAGES, graph_id)
             return function(example, sizes), changes
 
-        variables = self.statistics.join(params)
+        # `map_bucket` runs the model on each example, then `pad`, and then `apply`.
+        variables = self.statistics.join(params)  # the parameters in the form that the model takes
         return map_bucket(self.bucket, self.model, variables, self.key, self.messages, pad, apply)

@@ -6,8 +6,9 @@ next, as a warm start. Its *clamped problem* is inference over the labellings th
 Its *free problem* is inference over all labellings, and a `MessagePair` holds the messages of both.
 In a bucket that `is_complete` every variable has one label, so the clamped problem needs none.
 
-A data set may have `shares`: bounds on the expected fraction of all its variables that is in each
-state. They are met by adding a Lagrange multiplier for each state to the clamped problems' scores.
+A model may have *running statistics*, such as BatchNorm's means, which it updates itself and which
+get no gradient. A data set may have `shares`: bounds on the expected fraction of all its variables
+in each state. They are met by adding a Lagrange multiplier for each state to the clamped scores.
 """
 
 import functools
@@ -54,9 +55,9 @@ class Request(NamedTuple):
     """Where and how the optimizer wants the objective evaluated."""
 
     params: Params  # the weights
-    temperature: Array
-    effort: Effort | None = None  # by default, the sweeps that the criteria were built with
-    statistics: Statistics | None = None  # running statistics; by default the run's first ones
+    temperature: Array  # the ε of ε ln Σ exp(score / ε); it falls if the run cools
+    effort: Effort | None = None  # how far to pass messages; by default as the solver says
+    statistics: Statistics | None = None  # running statistics; by default `Objective.statistics`
 
 
 class Evaluation(NamedTuple):
@@ -65,7 +66,7 @@ class Evaluation(NamedTuple):
     value: Array
     gradient: Params
     changes: Changes  # weighted sums of the running statistics' changes, then the total weight
-    status: Array  # the worst of the examples'
+    status: Array  # the worst of the examples' `Status` codes, which is the highest
 
     def plus(self, other: "Evaluation") -> "Evaluation":
         sums = optax.tree.add(self[:-1], other[:-1])
@@ -86,13 +87,15 @@ StoreUpdates = tuple[tuple[StoreUpdate, ...], ...]  # by bucket and batch, like 
 class Objective:
     """The sum of the examples' losses, which is the training objective without its regulariser."""
 
-    criteria: tuple[Criterion, ...]  # one for each bucket
+    criteria: tuple[Criterion, ...]  # for each bucket, the loss of one example, with its options
     statistics: Statistics  # the model's running statistics when the run began
+    # The user's function from weights and inputs to scores. A plain function is no valid argument
+    # of a jitted one, so it is wrapped in a pytree that holds it as a static field.
     wrapped_model: ModelArgument
     batch_lengths: tuple[int, ...] = static()  # the examples in each batch, before sharding
     batch_size: int | None = static()  # of a minibatch; None if every step sees every example
-    keep_messages: bool = static()
-    mesh: Mesh | None = static()
+    keep_messages: bool = static()  # False starts every evaluation from zero messages
+    mesh: Mesh | None = static()  # the devices over which the examples are spread, if several
 
     @property
     def model(self) -> ModelFunction:
@@ -110,7 +113,7 @@ class Objective:
         """The value and gradient on this step's examples, their new messages, and new multipliers.
 
         The multipliers keep each state's fraction of the variables within the bounds `data.shares`,
-        and are None if there are no such bounds.
+        and are None if there are no such bounds. A `key` of None turns dropout off.
         """
 
         def on_device(data: Dataset, store: Store, replicated: tuple) -> tuple[StoreUpdates, tuple]:
@@ -125,12 +128,14 @@ class Objective:
                 data, store, rows = self.draw_minibatch(data, store, order_key, step)
             if key is not None:
                 key = jax.random.fold_in(jax.random.fold_in(key, 1), step)
+            # Bundle each bucket with all that running the model and its loss on it needs.
             parts = [
                 TrainingBucket(self.model, statistics, key, bucket, criterion, messages)
                 for bucket, criterion, messages in zip(data.buckets, criteria, store, strict=True)
             ]
             meets_shares: HostOrDevice = np.True_
             if data.shares is not None:
+                # Newton's method finds the multipliers; each of its steps calls `solve_clamped`.
                 solve_clamped = functools.partial(self._clamped_sums, parts, params)
                 multipliers, meets_shares = solve_multipliers(
                     data.shares, solve_clamped, multipliers, temperature
@@ -158,6 +163,8 @@ class Objective:
         """The sum over one bucket's examples, and the new messages of each of its batches."""
 
         def total_loss(params: Params, bucket: Bucket) -> tuple[Array, tuple]:
+            # `map` runs the model on each example, and `term` turns its scores into a loss.
+            # `changes` says how far the model moved its running statistics.
             results = part._replace(bucket=bucket).map(
                 params, lambda example, _: part.criterion.term(example, bucket.is_complete)
             )
@@ -224,6 +231,8 @@ class Objective:
         total, batch_size = sum(self.batch_lengths), self.batch_size
         devices = sharding.num_devices(self.mesh)
         cursor = minibatch.cursor_at(step, total, batch_size)  # the epoch, and the place in it
+        # A batch's quota says at which places in an epoch its examples are drawn, and the most that
+        # it can give to one minibatch. `map_batches` visits the batches in the same order.
         quotas = enumerate(minibatch.quotas(list(self.batch_lengths), batch_size))
 
         def rows_of_next_batch(*_: object) -> Array:
@@ -256,6 +265,7 @@ class Objective:
             if not self.keep_messages:
                 return None
             criterion = self.criteria[data.buckets.index(bucket)]
+            # A bucket's graphs have one shape, so the first stands for all.
             of_one = criterion.initial_messages(
                 bucket.graph(0), batch.labels, bucket.is_complete, jnp.result_type(float)
             )
@@ -273,7 +283,8 @@ class Objective:
         quotas = iter(minibatch.quotas(list(self.batch_lengths), self.batch_size))
 
         def all_padding(bucket: Bucket, batch: Batch, messages: MessagePair | None) -> StoreUpdate:
-            size = devices * next(quotas).capacity_per_device(devices)  # the batch's minibatch rows
+            # A quota's capacity is the most examples that its batch can give to one minibatch.
+            size = devices * next(quotas).capacity_per_device(devices)
             return StoreUpdate(
                 jnp.full(size, -1, jnp.int32),
                 jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), messages),
@@ -289,6 +300,7 @@ class Objective:
         ) -> MessagePair | None:
             if update.rows is None:
                 return update.messages
+            # `SKIP_PADDING` drops the writes to row -1, which would otherwise be the last row.
             return jax.tree.map(
                 lambda x, new: x.at[update.rows].set(new, **SKIP_PADDING), old, update.messages
             )
@@ -303,7 +315,7 @@ class Objective:
 
 def _weighted_sum(batch: Batch, values: Array) -> Array:
     """Sum over a batch. An example of weight 0 adds nothing, even if its value is not finite."""
-    weights = per_row(batch.weights.astype(float), values)
+    weights = per_row(batch.weights.astype(float), values)  # shaped to broadcast against `values`
     return jnp.where(weights > 0, weights * values.astype(float), 0).sum(0)
 
 
@@ -311,7 +323,7 @@ def _weighted_loss(batch: Batch, losses: ExampleLoss) -> tuple[Array, Array]:
     """The weighted sum of a batch's losses, and the worst status of an example that has weight."""
     has_weight, weights = batch.weights > 0, batch.weights.astype(float)
     are_valid = jnp.all((weights >= 0) & (weights < jnp.inf))
-    status = jnp.where(has_weight, losses.status, 0).max()
+    status = jnp.where(has_weight, losses.status, 0).max()  # 0 is OK, and higher is worse
     status = worst(status, flag(~are_valid, Status.BAD_SETTING))
     return _weighted_sum(batch, losses.value), status
 

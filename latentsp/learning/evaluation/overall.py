@@ -82,6 +82,7 @@ def multiplier_scores(shares: Shares, multipliers: Multipliers) -> Array:
     """(states,) what is added to a variable's clamped scores, for each unit of its size.
 
     This is ν less the constant Σ_k ν_k bound_k, so that the clamped values sum to the dual.
+    `least_gain` is that constant: it takes the lower bound where ν_k > 0, and else the upper.
     """
     return multipliers[:-1] - _bounds(shares).least_gain(multipliers[:-1])
 
@@ -105,12 +106,13 @@ def solve_multipliers(
         new = DualPoint(last.trial, *means)
         is_first = last.steps == 0  # there is no earlier point to compare with yet
         is_better = is_first | new.improves_on(last.best, bounds, temperature)
-        memory = last.memory.after(last.best, new, temperature, is_better)
+        memory = last.memory.after(last.best, new, temperature, is_better)  # learn from the step
         best, memory = select(is_better, new, last.best), select(is_first, last.memory, memory)
         targets = bounds.targets(best.nu, best.shares)  # the shares at which ν would be optimal
         allowed = tolerance * targets * (1 - targets) + ROUNDING_SLACK * epsilon(start)
         # NaN counts as met, which ends the loop. The evaluation then reports the NaN's cause.
         is_met = ~(abs(best.shares - targets) > allowed).any()
+        # Newton's step from the best ν. The last argument marks the states that occur at all.
         trial = next_multipliers(bounds, best, memory, temperature, best.shares > 0)
         trial = jnp.where(jnp.isfinite(trial).all(), trial, best.nu)
         return _DataSetNewtonState(last.steps + 1, trial, best, memory, is_met)

@@ -4,11 +4,7 @@ Let J be the Jacobian of the unaries in the weights, and v a *probe*: a vector o
 mean of (Jᵀv)² over probes estimates each weight's sum of squared derivatives, and Jᵀv is only the
 gradient of <v, unaries>, so J is never formed.
 
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-`Statistics` are the parts of the parameters that are not trained, such as BatchNorm's running
-means.
+The sum goes one *bucket* at a time: a set of examples whose graphs are padded to one shape.
 """
 
 from typing import NamedTuple
@@ -41,15 +37,18 @@ class Sensitivity(NamedTuple):
     deviations: Params  # of the feature's squared distance from its mean in the variable's example
 
 
-@quick_jit()
+@quick_jit()  # `jax.jit`, with compiler options that shorten compilation
 def _of_bucket(
     model: ModelArgument, weights: Params, statistics: Statistics, bucket: Bucket
 ) -> Sensitivity:
+    """`model` is wrapped so that `jit` can take it. `statistics` are its untrained parameters."""
+
     def signed_sum(weights: Params, probe: Array, centring: Array) -> Array:
         """<v, unaries> over the bucket. If `centring` is 1, v has mean 0 within each example."""
 
         def of_example(graph: Graph, potentials: Checked, id_and_weight: tuple) -> Array:
             example_id, example_weight = id_and_weight
+            # The (N, K) array of unaries, with any factors on a single variable added in.
             unary = merge_potentials(graph, potentials, evidence=None).potentials[UNARY]._parameters
             is_real = (graph.num_states > 0).astype(float)[:, None]  # padding has no states
             seed = example_id.astype(np.uint32) * PROBES + probe
@@ -59,7 +58,7 @@ def _of_bucket(
             signs -= totals / jnp.maximum(is_real.sum(), 1)
             # The gradient will be squared, which turns this root into the example's weight.
             scale = jnp.sqrt(example_weight.astype(float))
-            return scale * (signs * finite(unary).astype(float)).sum()
+            return scale * (signs * finite(unary).astype(float)).sum()  # `finite` zeroes -inf
 
         sums = map_bucket(
             bucket,
@@ -67,7 +66,7 @@ def _of_bucket(
             statistics.join(weights),
             None,  # no random key
             [None] * len(bucket.batches),  # no messages
-            lambda example, *_: (example.ids, example.weights),
+            lambda example, *_: (example.ids, example.weights),  # becomes `id_and_weight`
             of_example,
         )
         return jnp.concatenate(sums).sum()

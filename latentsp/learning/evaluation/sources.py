@@ -1,9 +1,7 @@
 """Where examples come from: memory, chunks or a stream, in one process or summed over several.
 
-The training loop sees only a `Source`, which evaluates the objective at the weights it is given.
-
-A data set's `shares` bound the fraction of its variables that is in each state, and Lagrange
-multipliers enforce them.
+The training loop sees only a `Source`. It sends a `Request`, which holds weights and a temperature,
+and gets back an `Evaluation`: the summed loss without the regulariser, its gradient, and a status.
 """
 
 import functools
@@ -51,7 +49,7 @@ class KeptMessages(NamedTuple):
 
     store: Store  # every example's messages, before the evaluation
     updates: StoreUpdates  # the new messages of the examples that it saw
-    multipliers: tuple = ()  # those of the data set's `shares`, if any: (before, after)
+    multipliers: tuple = ()  # (before, after), if the data set bounds its states' frequencies
 
 
 NONE_KEPT = KeptMessages((), ())  # start from zero messages, and keep none
@@ -81,20 +79,20 @@ class Source(Protocol):
         """The objective on this step's examples, and the messages after it."""
 
     def survey(self, params: Params, probes: int) -> Survey:
-        """Measure how the weights move the scores, with this many random probes."""
+        """For the preconditioner: Jᵀv for `probes` random v, where J is the scores' Jacobian."""
 
     def has_labels(self) -> HostOrDevice:
         """False only if it is known that no example has anything to teach."""
 
 
-_jitted_survey = quick_jit("probes")(survey)
+_jitted_survey = quick_jit("probes")(survey)  # a `jax.jit` that compiles sooner; `probes` is static
 
 
 @pytree
 class InMemory:
-    """One data set, placed on the devices. Every other source is built on this one."""
+    """A `Source` of one data set, placed on the devices. Every other source is built on it."""
 
-    objective: Objective
+    objective: Objective  # the user's model, and each example's loss with its options
     data: Dataset
     seed: Array | None  # a random key's data; None turns dropout off
 
@@ -116,6 +114,7 @@ class InMemory:
         key = None
         if self.seed is not None:
             key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        # Start from the last evaluation's messages and Lagrange multipliers, or else from zeros.
         if messages.store:
             store = objective.updated_store(data, messages.store, messages.updates)
         else:
@@ -135,6 +134,7 @@ class InMemory:
         The compiler drops the gradient, since it is not returned.
         """
         evaluation = self.evaluate(request, NONE_KEPT, jnp.int32(0))[0]
+        # The statuses below INFEASIBLE, such as NOT_CONVERGED, still leave a usable value.
         return jnp.where(evaluation.status < Status.INFEASIBLE.value, evaluation.value, jnp.nan)
 
     def survey(self, params: Params, probes: int) -> Survey:
@@ -146,13 +146,13 @@ class InMemory:
 
 @dataclass
 class Chunks:
-    """A data set too large for memory. Every evaluation reads all of it, a chunk at a time."""
+    """A `Source` too large for memory. Every evaluation reads all of it, a chunk at a time."""
 
     place: Callable[[Dataset], InMemory]  # puts a chunk on the devices; it keeps no messages
-    data: Chunked
+    data: Chunked  # loads examples on demand; its `plan` finds chunk sizes that fit in memory
     params: Params  # only their shapes matter, to measure the memory that a chunk needs
     sizes: list[int] = field(default_factory=list)  # examples in a chunk, for each shape of example
-    is_exact: bool = True
+    is_exact: bool = True  # until a chunk is seen that needs approximate inference
 
     is_traceable: ClassVar[bool] = False
 
@@ -198,7 +198,7 @@ class Chunks:
 
 @dataclass
 class Stream:
-    """An iterator of minibatches. A step learns from one, and is then evaluated on the next.
+    """A `Source` of minibatches. A step learns from one, and is then evaluated on the next.
 
     The last step is evaluated on its own minibatch, so that none is read only to be left unused.
     """
@@ -298,6 +298,7 @@ class AcrossProcesses:
             local, messages = self.local.evaluate(request, messages, step)
         except DataEnded:
             # The others wait for this process's part of the sum, so give one of the right shapes.
+            # `changes` has a sum for each running statistic of the model, and then a weight.
             changes = request.statistics.no_changes() if request.statistics else ()
             zero, has_ended = full((), 0), True
             local = Evaluation(
@@ -313,7 +314,7 @@ class AcrossProcesses:
         if num_ended:
             raise DataEnded
         self.is_exact = not num_inexact
-        worst_status = np.flatnonzero(status_counts)[-1].astype(np.int32)
+        worst_status = np.flatnonzero(status_counts)[-1].astype(np.int32)  # the highest is worst
         total = Evaluation._make((*sums, worst_status))
         return sharding.replicate(total, sharding.local_mesh(self.mesh)), messages
 

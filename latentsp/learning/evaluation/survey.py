@@ -5,8 +5,8 @@ scores θ in the weights. For a *probe* v, a vector of random signs, Jᵀv is th
 and its outer product with itself has the mean JᵀJ. So J is never formed.
 
 A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape. `Shares` are bounds on the fraction of the variables that
-are in each state.
+in batches. An `Objective` holds the user's model and each bucket's criterion, which is its loss. A
+*task loss* gives the cost of each wrong prediction, as scores that are added to the model's.
 """
 
 import functools
@@ -77,7 +77,8 @@ def _signed_sum(
     """
     total = jnp.zeros((), float)
     for index, (name, potential) in enumerate(sorted(potentials.items())):
-        scores = potential._parameters.astype(float)
+        scores = potential._parameters.astype(float)  # the one array that the factor object holds
+        # A padding variable has no states; a named group of factors has a mask of its real rows.
         is_real = graph.num_states > 0 if name == UNARY else graph.groups[name].real
         seed = _hash(probe * np.uint32(len(potentials)) + np.uint32(index + 1))
         # `seed + example_id` differs from example to example, and `~seed` is common to all.
@@ -105,11 +106,11 @@ def _probed(params: Params, objective: Objective, bucket: Bucket, probe: Array) 
     sums = map_bucket(
         bucket,
         objective.model,
-        objective.statistics.join(params),
+        objective.statistics.join(params),  # the weights, with any of BatchNorm's running means
         # With a key a network is in its training mode, where BatchNorm rescales its inputs.
         jax.random.key(probe) if takes_key(objective.model) else None,
         [None] * len(bucket.batches),  # no messages
-        lambda example, *_: (example.ids, example.weights),
+        lambda example, *_: (example.ids, example.weights),  # becomes `id_and_weight`
         of_example,
     )
     return jnp.concatenate(sums).sum()
@@ -156,22 +157,24 @@ def survey(objective: Objective, data: Dataset, params: Params, probes: int) -> 
         result = Survey(samples, *jnp.concatenate(counts).sum(0))
         return (), result if objective.mesh is None else lax.psum(result, sharding.AXIS)
 
+    # Each device gets its own examples, and all of the last argument. All return the same sum.
     return sharding.spread(on_device, objective.mesh, data)(data, (), (objective, params))[1]
 
 
 def has_labels(objective: Objective, data: Dataset) -> HostOrDevice:
     """Whether there is anything to learn from. With concrete data this compiles nothing.
 
-    There is if the data set bounds the states' shares, if the criterion needs no labels, or if the
-    label of some example of nonzero weight favours a state over another or bounds the shares.
+    There is if the data set bounds the states' shares (the fraction of the variables in each), if
+    the criterion needs no labels, or if the label of some example of nonzero weight favours a state
+    over another or bounds the shares. `_binds` says whether bounds constrain anything.
     """
     reasons = [] if data.shares is None else [to_host(data.shares)._binds()]
     for bucket, criterion in to_host(tuple(zip(data.buckets, objective.criteria, strict=True))):
         reasons.append(~criterion.needs_labels())
-        xp, states = namespace(bucket), bucket.graphs.max_states
+        xp, states = namespace(bucket), bucket.graphs.max_states  # NumPy, unless it is traced
         for batch in bucket.batches:
             num_states = xp.atleast_2d(bucket.graphs.num_states)[batch.graph_ids]
-            label = as_label(batch.labels)
+            label = as_label(batch.labels)  # one interface for every form of label
             is_favoured = as_mask(label._likeliest(), states)  # (examples, variables, states)
             num_states = num_states[:, : is_favoured.shape[1], None]
             exists = np.arange(states, dtype=np.int32)[None, None] < num_states
