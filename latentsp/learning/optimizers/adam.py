@@ -38,7 +38,7 @@ MAX_ROWS_WITH_L1 = 32
 class AdamState(NamedTuple):
     """Saved states hold these fields by name."""
 
-    metric: Preconditioner
+    metric: Preconditioner  # a linear change of the weights that evens out the curvature
     moments: optax.ScaleByAdamState  # of the preconditioned gradient, as one vector
 
 
@@ -63,21 +63,24 @@ def adam_preconditioner(
     A network's Jacobian at the start says little about its later ones, and may be zero. So a weight
     takes longer steps than under plain Adam only if it moves the scores alike at two points.
     """
-    # A survey multiplies the Jacobian of the scores by random vectors, the same ones at each call.
+    # A survey of the examples multiplies the scores' Jacobian by random vectors, the same ones at
+    # each call. Its `samples` are the products, as (probes, weights).
     probes, params = num_probes(params), to_host(params)
     surveys = source.survey(params, probes), source.survey(jax.tree.map(_nudged, params), probes)
     (survey, nudged), regulariser, temperature = to_host((surveys, regulariser, temperature))
-    xp = namespace(survey, regulariser, temperature)
+    xp = namespace(survey, regulariser, temperature)  # NumPy, unless given JAX arrays
     is_linear = abs(survey.samples - nudged.samples).max(0) < 1e-3 * abs(survey.samples).max(0)
     # The scales are divided by LINEAR_SPEEDUP below, which leaves a nonlinear weight's at least 1.
     floor = xp.where(is_linear, xp.minimum(regulariser.curvatures(params), 1), LINEAR_SPEEDUP**2)
+    # Use the task loss's typical size where that is well above the temperature, and never 0.
     temperature = first_temperature(survey, temperature, may_cool=True)
     preconditioner = estimate_preconditioner(survey, floor, params, temperature)
 
+    # The preconditioner is diagonal, but for a dense block on the weights at the indices `block`.
     rows = len(preconditioner.root) if regulariser.l1 is None else MAX_ROWS_WITH_L1
     root = preconditioner.root[:rows, :rows]  # the triangular factor of the dense block
     # Without a regulariser, a feature that is a mix of others has no curvature but rounding errors.
-    # Its diagonal entry is set to 1, or its steps would be huge.
+    # Its diagonal entry is then about RESOLUTION epsilons. It is set to 1, or steps would be huge.
     is_redundant = abs(xp.diag(root)) < 2 * RESOLUTION * np.finfo(root.dtype).eps
     root = xp.where(xp.diag(is_redundant), 1, root)
     return replace(
@@ -94,7 +97,7 @@ def _update(
 ) -> tuple[optax.Updates, AdamState]:
     """One step of Adam. `is_pinned` marks the weights that an L1 term holds at zero."""
     preconditioner = state.metric
-    drop_pinned = preconditioner.projection(is_pinned)
+    drop_pinned = preconditioner.projection(is_pinned)  # keeps the pinned weights from moving
     slope = drop_pinned(preconditioner.transform_gradient(flat(gradient)))
     direction, moments = optax.scale_by_adam().update(slope, state.moments)
     rate = RATE / jnp.sqrt(1 + state.moments.count.astype(float) / DECAY_STEPS)

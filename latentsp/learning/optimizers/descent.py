@@ -102,11 +102,12 @@ class Descent:
 
     Messages that lag behind the weights can give a value too low for any trial to beat. When a line
     search fails, the weights therefore stay while the messages catch up, and later trials take
-    twice the sweeps.
+    twice the sweeps. The training loop calls `plan` before each evaluation, and `decide` after it.
 
     Attributes:
         temperature, tolerance: as the user gave them to `train`.
         first_temperature: where the run began; above `temperature` if the run cools.
+        line_search, stages: the tests that accept a trial, and that end a stage of cooling.
         max_effort: the most by which the usual number of sweeps is multiplied.
         max_growth: lag also spoils the estimate of the curvature, so once messages have lagged, a
             step is at most this many times as long as the last.
@@ -120,7 +121,7 @@ class Descent:
     max_effort: int = static(default=8)
     max_growth: float = static(default=4.0)
 
-    may_reject: ClassVar[bool] = True
+    may_reject: ClassVar[bool] = True  # so the loop must be able to go back to the old messages
 
     def init(self, history: DescentHistory) -> DescentState:
         """A call starts by evaluating the given weights as the saved run last did."""
@@ -136,6 +137,7 @@ class Descent:
 
     def is_cooling(self, state: DescentState) -> bool:
         """Whether the run is above every temperature at which its cooling could end."""
+        # Cooling may end early only at or below the fraction `cold` of the first temperature.
         earliest_end = self.stages.cold * float(self.first_temperature)
         return float(state.record.temperature) > max(float(self.temperature), earliest_end)
 
@@ -155,6 +157,8 @@ class Descent:
         run_cools = self.first_temperature > self.temperature
         effort = Effort(sweep_factor, is_check, jnp.where(is_check, residual, 0), run_cools)
 
+        # L-BFGS learns the curvature from its last move only if that was a trial, since a repeat
+        # changes the messages or the temperature, and with them the objective.
         lbfgs_arguments = {
             "is_comparable": history.was_trial,
             "inverse_curvature_scale": history.trust,
@@ -170,6 +174,8 @@ class Descent:
         preconditioner, is_report = optimizer_state.metric, state.report_is_due
         is_trial, is_first = (state.rate > 0) & ~is_report, state.rejected_trials < 0
         is_usable = result.error == Status.OK.value
+        # `promised` is the gain that the gradient predicted. Tolerances are relative to `scale`,
+        # the objective's size, which is kept within a range that the preconditioner sets.
         old_value, promised = state.record.recent[0], -result.predicted_change
         gain, scale = old_value - result.value, objective_scale(old_value, preconditioner)
         gains_enough = self.line_search.accepts(gain, promised)
@@ -185,7 +191,7 @@ class Descent:
         if_rejected = select(is_trial, state._replace(rate=rate, rejected_trials=trials), state)
         if_rejected = if_rejected._replace(report_is_due=FALSE)
 
-        least_gain = jnp.maximum(self.tolerance, LEAST_TOLERANCE) * scale
+        least_gain = jnp.maximum(self.tolerance, LEAST_TOLERANCE) * scale  # a floor for rounding
         history = self._updated_history(state, result, least_gain)
         if_accepted = self._state_after_accepting(history, result, preconditioner, is_first)
         new = select(is_accepted, if_accepted, if_rejected)
@@ -214,7 +220,8 @@ class Descent:
         # is to blame, and is discarded. If they had not, it is kept until a second search fails.
         discards_curvature = (search_failed | is_check) & result.was_settled
         discards_curvature |= search_failed & (old.failures > 0)
-        # A colder objective is more curved, so cooling shrinks the inverse curvature.
+        # A stage multiplies the temperature by COOLING. A colder objective is more curved, so the
+        # inverse curvature shrinks too.
         curvature_scale = jnp.where(is_trial, 1, old.trust * jnp.where(has_cooled, COOLING**0.5, 1))
         # If a search fails while the messages lag, later trials take twice the sweeps.
         effort = jnp.where(search_failed & ~result.was_settled, 2 * old.effort, old.effort)
@@ -269,6 +276,7 @@ class Descent:
         target = self.temperature / preconditioner.temperature
         is_last_stage = self.stages.is_last(current, target, stage_change, lag_tolerance * scale)
         slack = jnp.where(target < 1, COOLED_SLACK, 1)
+        # The last stage is flat once WINDOW steps gain little. Earlier ones have their own test.
         is_flat = (history.failures >= MAX_FAILURES) | jnp.where(
             is_last_stage,
             gains[WINDOW] <= slack * self.tolerance * scale,
@@ -278,6 +286,7 @@ class Descent:
         # A colder objective can be more curved, so a larger gradient still promises little gain.
         gradient_tolerance = slack * lag_tolerance / jnp.minimum(current, 1)
         has_converged = (is_flat | history.was_check) & is_last_stage & result.is_settled
+        # A cautious step down the gradient must also promise less than that tolerance.
         has_converged &= is_stationary(
             value, result.subgradient, preconditioner, gradient_tolerance
         )
@@ -288,7 +297,7 @@ class Descent:
 
         # The first and the last value of a call are given at the user's temperature.
         is_first_or_last = is_first | result.is_last_step | (status != RUNNING)
-        lower = cooler(history.temperature, self.temperature)
+        lower = cooler(history.temperature, self.temperature)  # the next stage's temperature
         temperature = jnp.where(is_flat & ~is_last_stage, lower, history.temperature)
         return DescentState(
             history,

@@ -51,7 +51,7 @@ class Pairs(NamedTuple):
 class LbfgsState(NamedTuple):
     """Saved states hold these fields by name."""
 
-    metric: Preconditioner
+    metric: Preconditioner  # its `transform` methods map moves and gradients to its coordinates
     pairs: Pairs
     units: Array  # (weights,) the scale of each preconditioned weight; 0 until the first step
     squares: Array  # (2, weights) running sums of squared preconditioned moves and gradient changes
@@ -132,9 +132,10 @@ def _update(
         is_pinned: the weights that an L1 term holds at zero.
     """
     preconditioner, weights, gradient = state.metric, flat(params), flat(grad)
-    drop_pinned = preconditioner.projection(is_pinned)
+    drop_pinned = preconditioner.projection(is_pinned)  # keeps the pinned weights from moving
 
-    # The new pair, preconditioned. It is used only if its curvature is clearly positive.
+    # The new pair, preconditioned. It is used only if its curvature is clearly positive: the cosine
+    # of the move and the change exceeds 1e-6, and their product is large enough to divide by.
     move = preconditioner.transform_move(weights - state.params)
     change = drop_pinned(preconditioner.transform_gradient(gradient - state.gradient))
     distance, change_norm = optax.tree.norm(move), optax.tree.norm(change)
@@ -142,9 +143,9 @@ def _update(
     least_curvature = jnp.maximum(1e-6 * distance * change_norm, 1e-30)
     is_curved = has_moved & (optax.tree.vdot(move, change) > least_curvature)
 
-    # With no units to keep, start from a cautious step size. A value far above the objective's
-    # usual size means huge weights, whose scores behave as if the temperature were higher, so the
-    # step grows with it.
+    # With no units to keep, start from a cautious step size. A value far above `size`, which is
+    # about the objective at zero weights, means huge weights. Their scores behave as if the
+    # temperature were higher, so the step grows with the value.
     first_step_size = preconditioner.safe_step_size * jnp.maximum(
         1, abs(value) / (10 * preconditioner.size)
     )

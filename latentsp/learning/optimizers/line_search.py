@@ -14,7 +14,7 @@ from jax import Array
 class LineSearch:
     """Shorten the step until it meets Armijo's condition (Nocedal and Wright, section 3.1).
 
-    In the methods, `gain` is how far a trial lowered the objective, and `least_gain` is how far the
+    In the methods, `gain` is how far a trial lowered the objective, and `promised` is how far the
     gradient said that it would.
 
     Attributes:
@@ -38,6 +38,7 @@ class LineSearch:
         with a power of two is exact, so a resumed run repeats the trial point to the bit.
         """
         ideal = promised / (2 * (promised - gain))
+        # The thresholds are about the geometric means of neighbouring factors.
         return jnp.where(ideal > 0.35, 0.5, jnp.where(ideal > 0.18, 0.25, 0.125))
 
     def gives_up(self, trials: Array, promised: Array, noise: Array, is_settled: Array) -> Array:

@@ -72,7 +72,7 @@ class Preconditioner:
 
     def _multiply_block(self, matrix: Array, vector: Array) -> Array:
         """The vector, with each column of its dense block multiplied by the matrix."""
-        block = jnp.asarray(vector).at[self.block]
+        block = jnp.asarray(vector).at[self.block]  # valid indices, so `IN_BOUNDS` skips checks
         product = jnp.matmul(matrix, block.get(**IN_BOUNDS), precision="highest")
         return block.set(product, **IN_BOUNDS)
 
@@ -183,6 +183,7 @@ def first_temperature(survey: Survey, temperature: Array, may_cool: HostOrDevice
     """
     survey, temperature = to_host((survey, temperature))
     xp, typical_cost = namespace(survey, temperature, may_cool), survey.typical_cost()
+    # COOLING is the factor by which one stage of cooling lowers the temperature.
     cools = (temperature < COOLING * typical_cost) & (may_cool | (temperature == 0))
     first = xp.where(cools, typical_cost, temperature)
     return xp.where(first > 0, first, 1).astype(first.dtype)
@@ -199,6 +200,7 @@ def estimate_preconditioner(
     survey, added_curvature, temperature = to_host((survey, added_curvature, temperature))
     xp, dtype = namespace(survey, added_curvature, temperature), survey.samples.dtype
     samples = xp.where(xp.isfinite(survey.samples), survey.samples, 0)
+    # `survey.variables` is the number of variables in the data set, by the examples' weights.
     kappa = 1 / (KAPPA_OFFSET + survey.variables / 4)
     # After this scaling, samplesᵀ samples estimates κ JᵀJ / ε.
     samples = samples * xp.sqrt(kappa / temperature / len(samples)).astype(dtype)

@@ -38,7 +38,7 @@ class Regulariser:
         """Whether every strength is finite and not negative."""
         strengths = jax.tree.leaves(to_host(self))
         in_range = [((c >= 0) & (c < jnp.inf)).all() for c in strengths]
-        return namespace(strengths).array(in_range).all()
+        return namespace(strengths).array(in_range).all()  # NumPy, unless they are traced
 
     def value(self, params: optax.Params) -> Array:
         def total(strengths: Strengths, power: float) -> Array:

@@ -50,7 +50,7 @@ class EvaluationSummary(NamedTuple):
     is_settled: Array  # the messages have converged at the evaluated weights
     was_settled: Array  # the messages had converged at `origin`
     predicted_change: Array  # in the objective, to first order, by the gradient at `origin`
-    subgradient: Subgradient  # at the evaluated weights
+    subgradient: Subgradient  # at the evaluated weights; the gradient, if there is no L1 term
     is_last_step: Array  # a step that ends now is the last that the caller allows
     origin: Iterate  # the current weights, from which the step was taken
 
@@ -108,7 +108,7 @@ class EveryStepState(NamedTuple):
 
 @pytree
 class EveryStep:
-    """The rule that takes every step with a finite objective, for as long as the caller asks."""
+    """The `StepRule` that takes every step with a finite objective, as long as the caller asks."""
 
     temperature: Array
 

@@ -61,6 +61,7 @@ def _error_status(value: Array, gradient: optax.Updates, status: Array) -> Array
     """The status that makes an evaluation unusable, or OK. Unconverged messages are usable."""
     gradient_norm = optax.tree.norm(gradient, 1).astype(value.dtype)
     not_finite = flag(~jnp.isfinite(value + gradient_norm), Status.NOT_FINITE)
+    # Statuses are ordered by severity. From INFEASIBLE up they name a cause, which is kept.
     return jnp.where(status >= Status.INFEASIBLE.value, status, not_finite)
 
 
@@ -73,7 +74,7 @@ class Stepper:
     """
 
     regulariser: Regulariser
-    rule: StepRule
+    rule: StepRule  # its `plan` chooses the next evaluation, and its `decide` judges the result
     optimizer: optax.GradientTransformation = static()
 
     def begin(
@@ -102,6 +103,7 @@ class Stepper:
     ) -> tuple[optax.Updates, optax.OptState]:
         """The optimizer's update at the current weights, and its new state."""
         regulariser, params = self.regulariser, state.params
+        # The subgradient of least norm, and a mask of the weights that an L1 term holds at zero.
         steepest, is_pinned = regulariser.subgradient(params, state.gradient)
         extras = {"value": state.value, "grad": steepest}
         if lbfgs_arguments := self.rule.plan(state.rule_state).optimizer_arguments:
@@ -128,7 +130,7 @@ class Stepper:
             lambda: (state.updates, state.memory),
         )
         moved = jax.tree.map(lambda w, u: w + jnp.asarray(plan.rate, w.dtype) * u, params, updates)
-        moved = self.regulariser.project(params, state.gradient, moved)
+        moved = self.regulariser.project(params, state.gradient, moved)  # L1 stops weights at zero
         moved = select(plan.rate > 0, moved, params)  # rate 0 stays put even if the update is NaN
         request = Request(moved, plan.temperature, plan.effort, state.next_statistics)
         return state._replace(updates=updates, memory=optimizer_state), request
@@ -143,8 +145,8 @@ class Stepper:
         regulariser, params = self.regulariser, request.params
         value = evaluation.value + regulariser.value(params)
         gradient = regulariser.add_smooth_gradient(params, evaluation.gradient)
-        is_settled = evaluation.status == Status.OK.value
-        old_gradient = regulariser.steepest(state.params, state.gradient)
+        is_settled = evaluation.status == Status.OK.value  # every example's messages have converged
+        old_gradient = regulariser.steepest(state.params, state.gradient)  # with any L1 term
         result = EvaluationSummary(
             value=value,
             error=_error_status(value, gradient, evaluation.status),
@@ -157,7 +159,8 @@ class Stepper:
         )
         rule_state, decision = self.rule.decide(state.rule_state, result, state.memory)
 
-        # If the evaluation is accepted, it replaces the first six fields of the state.
+        # If the evaluation is accepted, it replaces the first six fields of the state. `moved`
+        # applies the mean of the examples' changes to the running statistics.
         statistics = state.next_statistics
         new = params, value, gradient, is_settled, statistics, statistics.moved(evaluation.changes)
         current = lax.cond(decision.is_accepted, lambda: new, lambda: state[: len(new)])

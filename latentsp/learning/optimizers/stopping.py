@@ -28,6 +28,7 @@ def is_stationary(
 
     The answer is False if rounding errors hide some direction in which the objective may fall.
     """
+    # `steepest` is the gradient, with any L1 term; pinned weights are those that it holds at zero.
     gain = preconditioner.safe_step_gain(flat(subgradient.steepest), subgradient.is_pinned)
     is_small = gain <= tolerance * objective_scale(value, preconditioner)
     return preconditioner.is_resolved & is_small

@@ -99,13 +99,16 @@ class Trend(NamedTuple):
 
 
 class ByWindowsState(NamedTuple):
-    record: Trend
+    record: Trend  # the part that is saved for a resumed run
     evaluations: Array  # so far in this call of `train`
 
 
 @pytree
 class ByWindows:
-    """The rule that takes every step with a finite objective, until the means stop falling."""
+    """The rule that takes every step with a finite objective, until the means stop falling.
+
+    The training loop calls `init` once, `plan` before each evaluation, and `decide` after it.
+    """
 
     temperature: Array
     tolerance: Array
@@ -113,26 +116,29 @@ class ByWindows:
     least_steps: Array  # this call takes so many steps even if the objective has stopped falling
     sets_rate: bool = static()  # True for the default Adam; a user's optimizer keeps its own rate
 
-    may_reject: ClassVar[bool] = False
+    may_reject: ClassVar[bool] = False  # training never goes on after a rejected step
 
     def init(self, history: Trend) -> ByWindowsState:
         return ByWindowsState(history, evaluations=full((), 0, np.int32))
 
     def is_cooling(self, state: ByWindowsState) -> bool:
+        """This rule stays at the user's temperature."""
         return False
 
     def plan(self, state: ByWindowsState) -> EvaluationPlan:
+        """Evaluate next at the current weights plus `rate` times the optimizer's new update."""
         return EvaluationPlan(
             needs_update=state.evaluations > 0,  # the first evaluation is of the starting point
             rate=state.record.rate if self.sets_rate else full((), 1),
             temperature=self.temperature,
-            effort=None,
+            effort=None,  # pass messages as far as the solver's settings say
             optimizer_arguments={},
         )
 
     def decide(
         self, state: ByWindowsState, result: EvaluationSummary, optimizer_state: optax.OptState
     ) -> tuple[ByWindowsState, StepDecision]:
+        """Record the point that the step left, `result.origin`, and say whether to stop."""
         # A point is added only once a step has left it, so a resumed run adds none of them twice.
         has_begun = state.evaluations > 0
         trend = select(has_begun, state.record.after_step(result.origin), state.record)
@@ -144,6 +150,6 @@ class ByWindows:
         tries_lower_rate = self.sets_rate & (trend.rate < state.record.rate)
         stops = ends_window & (trend.idle_windows >= PATIENCE) & ~tries_lower_rate
         stops &= state.evaluations >= self.least_steps
-        decision = accept_unless_failed(result, has_begun)
+        decision = accept_unless_failed(result, has_begun)  # a failure ends the run
         decision = decision._replace(is_finished=decision.is_finished | stops)
         return ByWindowsState(trend, state.evaluations + 1), decision
