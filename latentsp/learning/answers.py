@@ -1,11 +1,8 @@
 """Predictions for the examples of one bucket, repaired where they break a hard constraint.
 
 A bucket holds batches of examples whose graphs are padded to one shape. A *penalty* is a huge
-finite negative score, which stands for a hard constraint as -inf does.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
-
-`is_complete` says that every variable has a single label.
+finite negative score, `LEAST_PENALTY` or more below the best, which stands for a hard constraint as
+-inf does. Evidence may also bound the states' *shares*: the fraction of the variables in each.
 """
 
 from collections.abc import Callable
@@ -63,12 +60,13 @@ class PredictionBucket(NamedTuple):
     bucket: Bucket
     sharded: Bucket  # the same bucket, spread over the devices
     masks: tuple[tuple[Labels, Hidden], ...]  # each batch's evidence and hidden variables, sharded
-    settings: Settings
+    settings: Settings  # the temperature, counting numbers, solver and algorithm of inference
     mesh: Mesh | None
 
     def map(self, query: Query[T]) -> list[T]:
         """For each batch, the query's results for all its examples, in their order, on the host."""
-        # Dropping the labels lets data sets with and without them share a compiled program.
+        # Dropping the labels, and `is_complete` which describes them, lets data sets with and
+        # without them share a compiled program.
         batches = tuple(replace(batch, labels=None) for batch in self.sharded.batches)
         data = Dataset((replace(self.sharded, batches=batches, is_complete=False),))
         results = _mapped(
@@ -85,7 +83,7 @@ class PredictionBucket(NamedTuple):
         A penalty that has to be paid rounds the other scores away, unless inference shrinks it.
         That takes long to compile, so it is turned on only if an example with a penalty fails.
         """
-        if is_outermost(self.params, self.sharded, self.settings):
+        if is_outermost(self.params, self.sharded, self.settings):  # not under `jit`
             quick = self._replace(settings=replace(self.settings, shrinks_penalties=False))
             predictions = quick.map(query)
             failed = np.concatenate([x.status == Status.NOT_CONVERGED for x in predictions])
@@ -94,7 +92,7 @@ class PredictionBucket(NamedTuple):
         return self.map(query)
 
 
-@quick_jit("model", "query", "mesh")
+@quick_jit("model", "query", "mesh")  # a `jax.jit` that compiles sooner; these are static
 def _mapped(
     data: Dataset,
     masks: tuple[tuple[Labels, Hidden], ...],
@@ -122,6 +120,7 @@ def _mapped(
         )  # with no random key, the model runs without dropout
         return results, ()  # no result is replicated on all the devices
 
+    # Each device gets its own examples and masks, and all of the last argument.
     results, _ = sharding.spread(on_device, mesh, data)(data, masks, (params, settings))
     return results
 
@@ -144,7 +143,7 @@ def _has_penalty(
 ) -> Array:
     """Whether some finite score is far below the best of its variable or factor."""
     _, problem = settings.pose(graph, potentials, evidence)
-    arrays = problem.model.centred().arrays
+    arrays = problem.model.centred().arrays  # all the scores, each less the best in its row
     return jnp.stack([(finite(x) <= -LEAST_PENALTY).any() for x in arrays]).any()
 
 
@@ -153,9 +152,10 @@ def _marginals(
 ) -> Prediction:
     """One example's (N, K) marginals, with 0 for padding."""
     algorithm, problem = settings.pose(graph, potentials, evidence)
-    problem = algorithm.prepare(problem)
+    problem = algorithm.prepare(problem)  # shifts the scores, for precision
     solution = algorithm.solve(problem)
     beliefs = resize(algorithm.beliefs(problem.model, solution).nodes, graph.shapes[UNARY])
+    # Bad scores or settings, or else whether the solver converged.
     status = worst(settings.status(graph, potentials, None), settings.outcome(solution))
     return Prediction(jnp.where(graph.num_states[:, None] > 0, beliefs, 0), status, is_broken=False)
 
@@ -198,6 +198,7 @@ def _repaired_by_search(part: PredictionBucket, predictions: Predictions) -> Pre
         for row in np.flatnonzero(prediction.is_broken).tolist():
             graph = part.bucket.graph(int(batch.graph_ids[row]))
             potentials, evidence, hidden = jax.tree.map(lambda x, row=row: x[row], arguments)
+            # With concrete arguments `run_query` works in NumPy, and `decoding` then searches.
             best = run_query(decoding, graph, potentials, evidence, part.settings, hidden)
             prediction.values[row], prediction.status[row] = best.labels, best.status
     return predictions
@@ -238,7 +239,7 @@ def likeliest_states(part: PredictionBucket) -> Predictions:
     """Each variable's likeliest state; but the best labelling where those break a constraint."""
     predictions = part.predict(_likeliest)
     are_broken = [prediction.is_broken for prediction in predictions]
-    xp = namespace(predictions)
+    xp = namespace(predictions)  # NumPy, unless given JAX arrays
 
     def merged(likeliest: Prediction, best: Prediction) -> Prediction:
         # Decoding's status matters only where its labelling is needed and it found none.

@@ -105,13 +105,14 @@ def make_fit(
     values: HostOrDevice,
     validation: Sequence[float] = (),
 ) -> Fit:
-    """The fit so far. `values` starts with the objective at each step, and the rest is ignored."""
+    """The fit at the loop's carry `progress`. `values` has each step's objective, then filler."""
     first_step, step, last_value, values, status = to_host(
         (progress.first_step, state.step, progress.value, values, status)
     )
     steps = step - first_step
     is_reached = np.arange(len(values), dtype=np.int32) <= steps
     objective = namespace(step, values).where(is_reached, values, last_value)
-    objective = nan_on_bad_input(status, objective)
+    objective = nan_on_bad_input(status, objective)  # traced bad input could not raise
     results = steps, status, objective, np.array(validation, objective.dtype)
+    # `search.variables` is the current weights, with any running statistics put back among them.
     return Fit(progress.search.variables, state, *jax.device_put(results))

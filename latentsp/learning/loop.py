@@ -10,6 +10,8 @@ them. The paper repeats three steps:
    by a step size that lowers the objective.
 
 The messages are kept, and need not converge before the weights move. This is called *blending*.
+Here a `Source` holds the examples and does steps 1 and 2. A `Stepper` does step 3: it is an
+optimizer, with a *step rule* that accepts or rejects its moves and ends the run.
 """
 
 import functools
@@ -106,6 +108,7 @@ def step_3_accept_or_reject(
     state, value, decision = stepper.tell(progress.search, request, evaluation, is_last_step)
     if stepper.rule.may_reject:
         messages = select(decision.is_accepted, messages, progress.messages)
+    # `has_value` says that this evaluation ended a step, which can take several of them.
     return progress._replace(
         search=state,
         messages=messages,
@@ -169,7 +172,7 @@ def run(
 # `quick_jit` compiles sooner, but can halve the speed of a neural network. Networks are usually
 # trained by other optimizers, so only the default L-BFGS uses it.
 _run_lbfgs = quick_jit("capacity", runs_long=True)(run)
-_compiled_ask = jax.jit(lambda stepper, state: stepper.ask(state, None))
+_compiled_ask = jax.jit(lambda stepper, state: stepper.ask(state, None))  # None: no objective
 
 
 def _move_without_objective(

@@ -2,9 +2,6 @@
 
 The default loss compares two inference problems on the example's graph: the *free problem* ranges
 over all labellings, and the *clamped problem* over those that agree with the labels.
-
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
 """
 
 import numpy as np
@@ -54,7 +51,7 @@ class LossInfo:
     __repr__ = brief_repr
 
 
-@in_any_mesh
+@in_any_mesh  # also works under explicit mesh axes, or inside `shard_map`
 def loss(
     graph: Graph,
     potentials: Potentials,
@@ -78,8 +75,8 @@ def loss(
         graph, potentials, temperature, counting: as for `infer`.
         solver: when to stop passing messages; the loss is then whatever those sweeps give. By
             default they must converge within the sweeps of `Solver()`.
-        labels: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, `Shares`, or
-            a `Likelihood`.
+        labels: (N,) states with -1 for unknown, an (N, K) mask of the allowed states, `Shares`
+            (bounds on the fraction of the variables in each state), or a `Likelihood`.
         task_loss: ℓ. None; "hamming", 1 for each variable in a state that its label rules out;
             a (K, K) matrix of costs, indexed by label and then state; or a function from the
             labels to potentials.
@@ -112,7 +109,7 @@ def loss(
     return nan_unless_converged(status, value) if must_converge else value
 
 
-@in_any_mesh
+@in_any_mesh  # also works under explicit mesh axes, or inside `shard_map`
 def loss_with_messages(
     graph: Graph,
     potentials: Potentials,
@@ -158,7 +155,7 @@ def loss_with_messages(
     return result.value, LossInfo(result.messages, result.status, np.bool_(is_exact))
 
 
-@in_any_mesh
+@in_any_mesh  # also works under explicit mesh axes, or inside `shard_map`
 def marginal_loss(
     graph: Graph,
     potentials: Potentials,
@@ -215,16 +212,17 @@ def _example_loss(
     # Zeros in place of missing messages let a cold start share a warm start's compiled program.
     zeros = criterion.initial_messages(graph, labels, False, dtype_of(potentials))
     free, clamped = (check_messages(graph, half) for half in messages or zeros)
-    extras = criterion.extra_potentials(graph.shapes, labels)
+    extras = criterion.extra_potentials(graph.shapes, labels)  # the task losses, as scores
     if is_concrete(graph, labels) and is_plain(labels):
         labels = as_mask(labels, graph.max_states)  # so that states and masks share a program too
     example = Example(graph, potentials, labels, extras, (free, clamped))
+    # `without_extras` drops any task-loss function, since each new one would compile again.
     result = _term(criterion.without_extras(), example)
-    report(result.status, where)
+    report(result.status, where)  # raises for bad input and warns of other failures, unless traced
     return result
 
 
-@quick_jit()
+@quick_jit()  # `jax.jit`, with compiler options that shorten compilation
 def _term(criterion: Criterion, example: Example) -> ExampleLoss:
     """The compiled part. Bad input that was traced could not raise, so it makes the loss NaN."""
     result = criterion.term(example)

@@ -22,7 +22,7 @@ def product(features: ArrayLike | SparseRows, weights: HostOrDevice) -> Array:
     It asks for the highest precision. By default GPUs and TPUs would round the operands to three
     digits or fewer, which is too few for a line search.
     """
-    if isinstance(features, SparseRows):
+    if isinstance(features, SparseRows):  # this package's sparse matrix, which `jit` can take
         return features @ weights
     return jnp.tensordot(jnp.asarray(features), jnp.asarray(weights), 1, precision="highest")
 

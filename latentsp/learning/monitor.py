@@ -72,9 +72,11 @@ def supervise(
     the run. `make_fit` takes the progress, the objective's values and the validation losses. With
     `trims`, the values are only those of the steps taken, and are not padded to `max_steps`.
 
-    Returns the fit, the last step's progress, and whether a check or Ctrl-C ended the run.
+    `stepper` is the optimizer with its step rule, `source` evaluates the objective, and `progress`
+    is the loop's carry. Returns the fit, the last carry, and whether a check or Ctrl-C ended it.
     """
     first_step = int(progress.first_step)
+    # `advance(progress, goal)` runs up to step `goal`, and returns the carry and the new values.
     advance = loop.make_advance(stepper, source, progress, MAX_SEGMENT_STEPS)
     values = np.zeros(max_steps + 1, progress.value.dtype)
     done = -1  # the steps taken in this call; -1 until the starting point has its value
@@ -112,6 +114,7 @@ def supervise(
 
             is_check = done % check_every == 0 or done == max_steps or progress.is_finished
             if is_check and int(progress.status) < Status.INFEASIBLE:  # the run has not failed
+                # While the temperature is still being lowered, early stopping waits.
                 is_cooling = stepper.rule.is_cooling(progress.search.rule_state)
                 stops_early = stopping and stopping.should_stop(progress, is_cooling)
                 if callback and done > 0 and callback(fit_so_far()):
@@ -127,6 +130,6 @@ def supervise(
     fit = fit_so_far()
     if stopping is not None and stopping.best is not None:
         # The weights and the state are those that did best on the validation data.
-        best = make_fit(stopping.best, values[:1], ())
+        best = make_fit(stopping.best, values[:1], ())  # its objective's values are not used
         fit = replace(fit, params=best.params, state=best.state)
     return fit, progress, stop_status is not None

@@ -1,14 +1,10 @@
 """The options of training, their checks, and the criterion that they choose for each bucket.
 
-The default criterion compares each example's *free problem*, inference over all labellings, with
-its *clamped problem*, inference given the labels. Under *blending* both get only a few sweeps
+A *criterion* is the loss of one example, and a *bucket* holds examples whose graphs are padded to
+one shape. The default criterion is Program 1 of the paper by Schwing et al. (2012), whose Program 2
+is the algorithm that minimises it. It compares the *free problem*, inference over all labellings,
+with the *clamped problem*, inference given the labels. Under *blending* both get only a few sweeps
 between two steps of the weights, starting from the messages that the last step left.
-
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-The paper is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2
-the algorithm that minimises it.
 """
 
 from collections.abc import Callable, Iterator
@@ -122,14 +118,14 @@ def has_noise(options: TrainingOptions, data: TrainingData) -> bool:
 
 
 def check_training_set(options: TrainingOptions, data: Dataset) -> None:
-    """Raise if the data set has no labels, or has bounds on shares that the options rule out."""
+    """Raise if the data set has no labels, or has `shares` that the options rule out."""
     check_dataset(data)
     if data.buckets[0].batches[0].labels is None:
         raise ValueError("the data set has no labels to train on")
     if data.shares is None:
         return
-    # The bounds' multipliers are found by Newton's method, which needs all the examples at once,
-    # and clamped problems that are smooth and have one temperature.
+    # Shares bound the fraction of all the variables in each state. Newton's method finds their
+    # multipliers, and needs all examples at once, and smooth clamped problems at one temperature.
     obstacles = {
         "batch_size": minibatch_size(options, data) is not None,
         "a mesh of several processes": options.mesh is not None and options.mesh.is_multi_process,
@@ -158,6 +154,7 @@ def _without_shrinking(criterion: Criterion) -> Criterion:
 
     It takes long to compile, and helps only a model in which every labelling pays such a penalty.
     """
+    # A criterion holds a `Settings`, the options of inference, for each problem that it solves.
     leaves, structure = jax.tree.flatten(criterion, lambda node: isinstance(node, Settings))
     return jax.tree.unflatten(
         structure,
@@ -168,6 +165,7 @@ def _without_shrinking(criterion: Criterion) -> Criterion:
 def _criterion(
     options: TrainingOptions, allows_exact: bool, uses_lbfgs: bool, bucket: Bucket
 ) -> Criterion:
+    """The criterion that the options name, with those options checked for this bucket."""
     if callable(options.criterion):
         return options.criterion(bucket)
     if options.criterion not in CRITERIA:
@@ -184,7 +182,7 @@ def _criterion(
             f'criterion="{options.criterion}" has no task loss, clamped problem or hidden '
             "temperature"
         )
-    if options.criterion == "marginals":
+    if options.criterion == "marginals":  # `TRUNCATED` is a solver with a fixed number of sweeps
         return Marginal(check_settings(graph, temperature, counting, options.solver or TRUNCATED))
     settings = check_settings(graph, temperature, counting, TRAINING_SOLVER)
     return Pseudolikelihood.of(settings, bucket)
@@ -211,7 +209,7 @@ def _program1(
         # sweeps can stall at temperature 0, which the default L-BFGS avoids by cooling towards it.
         blends = is_concrete(sweeps) and sweeps > 1
         blends &= uses_lbfgs or (is_concrete(temperature) and bool(np.asarray(temperature) > 0))
-    blends = blends and can_blend(program, bucket)
+    blends = blends and can_blend(program, bucket)  # one kind of sweep must suit both problems
     if is_auto:
         sweeps = BLENDED_SWEEPS if blends else FREE_SWEEPS
     free_solver = check_solver(replace(solver, max_sweeps=sweeps))

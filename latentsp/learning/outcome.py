@@ -1,7 +1,8 @@
 """The final status of a run under any optimizer but the default L-BFGS, which tests itself.
 
-A run is *noisy* if its objective differs from step to step, as with minibatches or dropout. It is
-then assessed by its means over windows of whole epochs.
+A run is *noisy* if its objective differs from step to step, as with minibatches or dropout. Its
+step rule is then `ByWindows`, whose `record` is a `Trend`: means over windows of whole epochs. A
+`Stepper` holds that rule, the optimizer and the regulariser.
 """
 
 from dataclasses import replace
@@ -34,9 +35,9 @@ def _has_diverged(values: Array, steps: Array, is_noisy: bool) -> Array:
     A single step proves nothing. Nor does one minibatch, so in a noisy run the last few values must
     all be high.
     """
-    xp = namespace(values, steps)
+    xp = namespace(values, steps)  # NumPy, unless given JAX arrays
     ages = steps - np.arange(len(values), dtype=np.int32)  # negative after the last step
-    num_recent = xp.minimum(WINDOW, steps // 2 + 1) if is_noisy else 1
+    num_recent = xp.minimum(WINDOW, steps // 2 + 1) if is_noisy else 1  # WINDOW is a few steps
     is_recent = (ages >= 0) & (ages < num_recent)
     rise = xp.where(is_recent, values, np.inf).min() - values[0]
     return (steps > 1) & (values[0] != 0) & (rise > (DIVERGED_GROWTH - 1) * abs(values[0]))
@@ -47,6 +48,8 @@ def _has_small_gradient(
     stepper: Stepper, state: StepperState, preconditioner: Preconditioner, tolerance: Array
 ) -> Array:
     """Test the last gradient, or in a noisy run the mean gradient of the last whole window."""
+    # `is_stationary` asks whether a cautious step would gain less than the relative tolerance. It
+    # leaves out the pinned weights, which an L1 term holds at zero.
     subgradient = stepper.regulariser.subgradient(state.params, state.gradient)
     if not isinstance(stepper.rule, ByWindows):
         return is_stationary(state.value, subgradient, preconditioner, tolerance)
@@ -58,8 +61,11 @@ def _has_small_gradient(
 def _has_levelled(trend: Trend, steps: Array, tolerance: Array) -> Array:
     """Whether a noisy run's last window made no progress, and its weights jittered little."""
     # Only a window that ended within this call's `steps` counts, since the data may have changed.
+    # `trend.steps` counts the steps since then, and `idle_windows` the windows without progress.
     ended_in_this_call = trend.steps < steps
-    jitter = trend.last.regret / 2  # about what the weights' jitter adds to the objective
+    # The regret is the window's mean of gradient · (weights − its first weights). About an optimum,
+    # that is roughly twice what the weights' jitter adds to the objective.
+    jitter = trend.last.regret / 2
     allowed = namespace(trend, tolerance).maximum(tolerance, NOISY_EXCESS) * abs(trend.last.value)
     return ended_in_this_call & (trend.idle_windows > 0) & (jitter <= allowed)
 
@@ -69,12 +75,12 @@ def with_final_status(
 ) -> Fit:
     """The fit, with the status OK if it has converged, or DIVERGED if it has diverged.
 
-    A run has converged if its objective is flat, its messages have converged, and its gradient is
-    small.
+    A run has converged if its objective is flat, its messages have converged (`state.is_settled`),
+    and its gradient is small. `source` holds the examples.
     """
     values, steps, status = to_host((fit.objective, fit.steps, fit.status))
     xp, is_noisy = namespace(values, tolerance), isinstance(stepper.rule, ByWindows)
-    tolerance = xp.maximum(tolerance, LEAST_TOLERANCE)
+    tolerance = xp.maximum(tolerance, LEAST_TOLERANCE)  # rounding could fail a tighter test
     if is_noisy:
         is_flat = _has_levelled(to_host(state.rule_state.record), steps, tolerance)
     else:

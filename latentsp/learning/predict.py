@@ -2,8 +2,6 @@
 
 A data set holds its examples in buckets, whose graphs are padded to one shape, and within those in
 batches, whose inputs have one shape. This file undoes that grouping and padding for the caller.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
 """
 
 import itertools
@@ -78,6 +76,7 @@ class _PredictionOptions(NamedTuple):
         return cls(temperature, counting, solver, allows_exact)
 
     def settings(self, graph: Graph) -> Settings:
+        """The options checked against a graph, with the algorithm that they choose for it."""
         counting = self.counting
         if counting is None and not self.allows_exact:
             counting = default_counting(graph)  # naming counting numbers asks for message passing
@@ -186,8 +185,10 @@ def _output_sizes(model: ModelFunction, params: Params, bucket: Bucket, batch: B
         return sizes
 
     def unary(inputs: Any) -> jax.Array | None:
+        # The first result is the potentials; the second is any running statistics.
         return call_model(model, params, inputs, key=None)[0].get(UNARY)
 
+    # The axis is named because a network's BatchNorm may refer to it.
     scores = jax.eval_shape(jax.vmap(unary, axis_name=BATCH, axis_size=len(batch)), batch.inputs)
     if scores is None or scores.shape[1] == sizes.max():
         return sizes
@@ -215,17 +216,19 @@ def _stack_masks(
         distinct = {i: bucket.graph(i) for i in np.unique(batch.graph_ids).tolist()}
         ids = batch.ids.tolist(), batch.graph_ids.tolist()
         for index, graph_id, size in zip(*ids, _graph_sizes(bucket, batch), strict=True):
-            # Check against the graph at the size that the caller gave it.
+            # Check against the graph at the size that the caller gave it. `is_one_of_many` says
+            # that the caller padded it, so that evidence may also come at its unpadded size.
             counts = distinct[graph_id].num_states[:size]
             graph = replace(distinct[graph_id], num_states=counts, is_one_of_many=batch.is_padded)
             given = None if evidence is None else evidence[index]
             given = check_example_label(graph, given, f"evidence of example {index}")
             mask = None
             if hidden is not None:
-                refuse_shares(given, "marginal MAP")
+                refuse_shares(given, "marginal MAP")  # raises for bounds on states' frequencies
                 mask = check_hidden(graph, at_padded_size(graph, hidden[index], fill=False))
                 mask = resize(np.zeros(0, bool) if mask is None else mask, shapes[UNARY][:1])
             graphs.append(graph)
+            # States and masks become (N, K) masks; soft labels and bounds stay as they are.
             labels.append(allowed_states(graph, given) if is_plain(given) else given)
             hidden_masks.append(mask)
     # Evidence of different kinds is converted to one kind, so that it can be stacked.
@@ -237,7 +240,7 @@ def _stack_masks(
     ]
 
 
-@without_ambient_mesh
+@without_ambient_mesh  # ignores any `jax.set_mesh`, since this places its arrays itself
 def _predict(
     model: ModelFunction,
     params: Fit | Params,
@@ -278,5 +281,5 @@ def _predict(
             sizes = _output_sizes(model, params, bucket, batch)
             for index, row, size in zip(np.asarray(batch.ids), values, sizes, strict=True):
                 results[index] = row[:size]
-    report(worst(*statuses), "predict")
+    report(worst(*statuses), "predict")  # raises for bad input, and warns of other failures
     return results

@@ -1,10 +1,7 @@
 """Build all that the training loop takes: a source of examples, an optimizer, and a first state.
 
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-`Statistics` are the parts of the parameters that are not trained, such as BatchNorm's running
-means.
+The parameters are split into the weights and the `Statistics`, which are not trained, such as
+BatchNorm's running means. The *store* holds every example's messages, as its next warm start.
 """
 
 import functools
@@ -87,7 +84,7 @@ class TrainingRun:
 
     def conclude(self, progress: Progress) -> tuple[TrainState, Array]:
         """Turn the loop's carry into the state that a later run resumes from, and the status."""
-        store, search = progress.messages.store, progress.search
+        store, search = progress.messages.store, progress.search  # `search` is the optimizer's part
         if isinstance(self.data, Dataset):  # undo the sharding, so that any mesh can resume
             store = map_batches(
                 lambda _, batch, x: sharding.collect_round_robin(x, len(batch), self.mesh),
@@ -99,16 +96,18 @@ class TrainingRun:
         status = worst(status, flag(~self.stepper.regulariser.is_valid(), Status.BAD_SETTING))
         step = namespace(step).maximum(step, first)  # it is one less until the first evaluation
         step, seed, status = jax.device_put((step, self.seed, status))
+        # A state holds trees as flat dicts by their paths, which `stored` and `named` make.
         kind, optimizer_state = stored(self.stepper.optimizer, search.memory)
-        # Like the store, the multipliers are saved as they were before the last evaluation.
+        # Lagrange multipliers, if any, are (before, after) the last evaluation. Like the store,
+        # they are saved as they were before it, so that a resumed run can repeat it exactly.
         multipliers = progress.messages.multipliers
         state = TrainState(
             step=step,
             key=seed,
             optimizer=optimizer_state,
             messages=named(store),
-            kind=kind,
-            stopping=named(search.rule_state.record),
+            kind=kind,  # the optimizer's name
+            stopping=named(search.rule_state.record),  # the history that decides when to stop
             allows_exact=self.allows_exact,
             version=VERSION,
             multipliers=multipliers[0] if multipliers else None,
@@ -127,7 +126,7 @@ def prepare(
     """Check the arguments, and set up a run of at most `steps` steps that resumes any `state`."""
     if not isinstance(state, TrainState | None):
         raise TypeError(f"state must be an earlier fit's state; got {type(state).__name__}")
-    may_cool = check_sweeps(options.sweeps_per_step)
+    may_cool = check_sweeps(options.sweeps_per_step)  # may start at a higher temperature
     params, statistics = Statistics.split(params)  # the weights, and what is not trained
     # Differentiating through training is not supported, and `not_differentiable` makes it raise.
     params, statistics = not_differentiable((check_params(params), statistics))
@@ -147,7 +146,7 @@ def prepare(
     messages = _first_messages(source, data, state, mesh)
     if options.mesh is not None and is_multi_process:
         source = AcrossProcesses(source, options.mesh)
-        source.check_agreement(params, int(step))
+        source.check_agreement(params, int(step))  # raises unless all start from one point
 
     epoch = source.steps_per_epoch()
     window = window_steps(epoch)  # over which a noisy run averages its objective
@@ -156,7 +155,7 @@ def prepare(
     else:
         least_steps = steps + 1  # so that a noisy run takes all the steps that were asked for
     if isinstance(local_source, Stream):
-        local_source.last_step = step + steps
+        local_source.last_step = step + steps  # so that it reads no minibatch beyond the last
 
     regulariser = check_regulariser(params, options.regularization, options.norm, options.l1)
     temperature = check_non_negative(options.temperature, "temperature")
@@ -169,6 +168,7 @@ def prepare(
     # The messages are sharded like the examples, so they join after the rest is replicated.
     start = sharding.replicate(Progress.before(step, steps, search, NONE_KEPT), mesh)
     start = start._replace(messages=messages)
+    # Validation gets no seed, and so no dropout. Its statistics come with each evaluation.
     held_out = functools.partial(_place, _stateless(options), allows_exact, None, Statistics())
     return TrainingRun(
         stepper, source, start, data, seed, mesh, is_noisy, steps, epoch, allows_exact, held_out
@@ -217,6 +217,7 @@ def _source(
         raise ValueError(
             "batch_size needs a data set in memory; to stream minibatches, pass an iterator of them"
         )
+    # Chunks of a large data set, or minibatches of a stream, are placed as they are read.
     place = functools.partial(_place, _stateless(options), allows_exact, seed, statistics)
     return Chunks(place, data, params) if isinstance(data, Chunked) else Stream(place, data)
 
@@ -233,14 +234,14 @@ def _place(
     statistics: Statistics,
     data: Dataset,
 ) -> InMemory:
-    """Check a data set, choose its criteria, and put its examples on the devices."""
+    """Check a data set, choose a loss for each shape of graph, and put it on the devices."""
     check_training_set(options, data)
     criteria = choose_criteria(options, allows_exact, data)
     mesh = sharding.local_mesh(options.mesh)
     objective = Objective(
         criteria=criteria,
         statistics=statistics,
-        wrapped_model=wrap_model(options.model),
+        wrapped_model=wrap_model(options.model),  # as a pytree, so that `jit` can take it
         batch_lengths=tuple(len(batch) for bucket in data.buckets for batch in bucket.batches),
         batch_size=minibatch_size(options, data),
         keep_messages=options.keep_messages,
@@ -256,13 +257,14 @@ def _first_messages(
     if not (isinstance(source, InMemory) and isinstance(data, Dataset)):
         return NONE_KEPT
     zeros = source.objective.zero_store(data)
+    # `migration` reads whichever layout the state was saved in.
     store = zeros if state is None else migration(state).saved_messages(state, data, zeros)
     if store is None:
         warn("the state's messages are for other examples, so messages start afresh")
     store = sharding.shard_round_robin(
         store or zeros, mesh
     )  # each device gets its examples' messages
-    updates = source.objective.empty_updates(source.data, store)
+    updates = source.objective.empty_updates(source.data, store)  # no new messages are pending
     multipliers = zero_multipliers(data)  # None unless the data set bounds its states' shares
     if multipliers is not None and state is not None and state.multipliers is not None:
         multipliers = resize(as_array(state.multipliers, float), multipliers.shape)

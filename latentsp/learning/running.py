@@ -1,4 +1,8 @@
-"""One call of `train`: any stages of self-training, then the loop, and the status at its end."""
+"""One call of `train`: any stages of self-training, then the loop, and the status at its end.
+
+A `Trainer` holds the options of `train`, and a `TrainState` is what an earlier call left to resume
+from. A run is *noisy* if its objective varies from step to step, as with minibatches or dropout.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -50,7 +54,7 @@ def _check_counts(max_steps: int | None, checks: Checks) -> None:
 
 
 def _check_labels(source: Source) -> HostOrDevice:
-    """Raise if nothing is labelled. Traced labels cannot raise, so the answer is returned too."""
+    """Whether the source of examples has any label. If not, raise, unless they are traced."""
     if is_concrete(has_labels := source.has_labels()) and not has_labels:
         raise ValueError(
             "there is nothing to learn from: every label is unknown, or belongs to an example of "
@@ -59,7 +63,7 @@ def _check_labels(source: Source) -> HostOrDevice:
     return as_array(has_labels)
 
 
-@without_ambient_mesh
+@without_ambient_mesh  # ignores any `jax.set_mesh`, since training places its arrays itself
 def run_in_stages(
     trainer: Trainer,
     params: Params,
@@ -77,7 +81,7 @@ def run_in_stages(
     _check_counts(max_steps, checks)
     teacher, teacher_status = None, Status.OK
     if isinstance(state, TrainState) and isinstance(data, Dataset) and is_concrete(data, state):
-        teacher = self_training.stored_teacher(state, params)
+        teacher = self_training.stored_teacher(state, params)  # None if the resumed run had none
     elif state is None and max_steps != 0 and self_training.needs_teacher(trainer, params, data):
         assert isinstance(data, Dataset)
 
@@ -86,7 +90,8 @@ def run_in_stages(
 
         teacher_fit = self_training.trained_teacher(stage, trainer, params, data)
         teacher_status = Status(int(teacher_fit.status))
-        # A worse status is a failure. The run on the given labels then meets it and reports it.
+        # Statuses are ordered by severity, and one above INTERRUPTED is a failure. The teacher is
+        # then dropped, and the run on the given labels meets the same failure and reports it.
         if teacher_status <= Status.INTERRUPTED:
             teacher = teacher_fit.params
             params = self_training.starting_point(trainer, teacher, params, data)
@@ -113,15 +118,20 @@ def _run(
     if may_be_exact(trainer, state) and isinstance(data, Dataset) and is_concrete(data):
         data = by_shared_graph(data)  # exact inference is quicker on examples that share a graph
     run = prepare(trainer, params, data, state, key, max_steps)
+    # The stepper is the optimizer with the rule that accepts its steps. The source holds the
+    # examples, and evaluates the objective on them.
     stepper, source = run.stepper, run.source
     has_labels = _check_labels(source)
-    # The fit records the solver with which to predict.
+    # The fit records the solver with which to predict. A loss on the marginals trains for those of
+    # a fixed number of sweeps, `TRUNCATED` by default, so prediction must take the same number.
     solver = trainer.solver or (TRUNCATED if trainer.criterion == "marginals" else None)
 
     def fit_so_far(
         progress: Progress, objectives: HostOrDevice, held_out_losses: Sequence[float] = ()
     ) -> Fit:
+        """The result if the run ended at `progress`, which is the carry of the training loop."""
         state, status = run.conclude(progress)
+        # A state holds the teacher's parameters as `named` gives them: a flat dict by their paths.
         state = replace(state, teacher=None if teacher is None else named(teacher))
         status = worst(to_host(status), flag(~has_labels, Status.BAD_LABELS))
         fit = make_fit(progress, state, status, objectives, held_out_losses)
@@ -153,8 +163,9 @@ def _run(
         fit = fit_so_far(reached, objectives)
     if isinstance(data, Iterator):  # a stream's labels are known only once it has been read
         _check_labels(source)
-    # Only the default L-BFGS decides its status as it goes. Any other run is judged here, and
-    # was meant to end if the caller chose its optimizer or its length, or its stream ran out.
+    # Only `Descent`, the rule of the default L-BFGS, decides the status as it goes. Any other run
+    # is judged here, from the last weights and gradient in `reached.search`. It was meant to end if
+    # the caller chose its optimizer or its length, or its stream ran out.
     if not isinstance(stepper.rule, Descent):
         fit = with_final_status(
             fit, stepper, source, reached.search, as_array(trainer.tolerance, float)

@@ -6,12 +6,9 @@ training reaches it even from good unaries. So a *teacher* is trained first, wit
 The beliefs of its *clamped problem*, which is inference given the labels, give each variable a
 pseudo-label, and the whole model is trained on those.
 
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape. `Shares` are bounds on the fraction of the variables that
-are in each state.
-
-`Statistics` are the parts of the parameters that are not trained, such as BatchNorm's running
-means.
+An example's tags or proportions can be `Shares`: bounds on the fraction of its variables in each
+state. Examples are held in *buckets*, whose graphs are padded to one shape, and within those in
+batches. A `Trainer` holds the options of `train`.
 """
 
 import functools
@@ -77,7 +74,7 @@ def _existing_states(bucket: Bucket, batch: Batch, num_variables: int) -> np.nda
 
 def _has_only_tags(bucket: Bucket, batch: Batch) -> np.ndarray:
     """(examples,) whether the label is only tags or proportions, the same for every variable."""
-    label = as_label(batch.labels)
+    label = as_label(batch.labels)  # one interface for states, masks, soft labels and `Shares`
     is_favoured = as_mask(label._likeliest(), bucket.graphs.max_states)
     exists = _existing_states(bucket, batch, is_favoured.shape[1])
     # (examples, states) whether some variable's label allows the state, and some forbids it.
@@ -89,7 +86,7 @@ def _has_only_tags(bucket: Bucket, batch: Batch) -> np.ndarray:
     # together are hidden states of one label, so only one state of each such set is counted.
     distinct = np.unique(allows[is_uniform], axis=1, return_index=True)[1]
     is_choice = (allows[:, distinct].sum(1) > 1) & forbids.any(1)
-    bounds = label._bounds()
+    bounds = label._bounds()  # the `Shares`, if any; `_binds` says if they constrain anything
     return is_uniform & (is_choice if bounds is None else is_choice | bounds._binds())
 
 
@@ -149,15 +146,16 @@ def trained_teacher(
     The first stage maximises the likelihood, and the last has a sharper clamped problem. With
     proportions, one with a ridge comes between. A stage that fails or is interrupted is the last.
     """
-    weights, _ = Statistics.split(params)
-    strengths = check_regulariser(weights, trainer.regularization, 2, 0).smooth  # C of each weight
+    weights, _ = Statistics.split(params)  # leaves out what is not trained, such as running means
+    # The user's regularization C for each weight; 2 and 0 ask for the L2 norm and no L1 term.
+    strengths = check_regulariser(weights, trainer.regularization, 2, 0).smooth
 
     def stage(params: Params, clamped_temperature: float, ridge: float, deviations: Params) -> Fit:
         # A ridge on standardised features is, on the raw ones, in proportion to their variances.
         regularization = jax.tree.map(lambda c, x: c + ridge * x, strengths, deviations)
         stage_trainer = replace(
             trainer,
-            criterion=functools.partial(Unaries.of, clamped_temperature),
+            criterion=functools.partial(Unaries.of, clamped_temperature),  # the loss without edges
             regularization=regularization,
             temperature=1.0,
             task_loss=None,
@@ -167,7 +165,8 @@ def trained_teacher(
 
     zeros = jax.tree.map(lambda w: full(np.shape(w), 0), weights)
     fit = stage(params, 1.0, 0, zeros)
-    if fit.status < Status.INTERRUPTED and _has_proportions(data):
+    if fit.status < Status.INTERRUPTED and _has_proportions(data):  # it has not failed
+        # For each weight, its feature's summed squared deviations from each example's mean.
         deviations = sensitivity(trainer.model, fit.params, data).deviations
         fit = stage(fit.params, SHARP_TEMPERATURE, RIDGE, deviations)
     if fit.status < Status.INTERRUPTED:
@@ -181,6 +180,7 @@ def starting_point(trainer: Trainer, teacher: Params, params: Params, data: Data
     The other weights keep the caller's values, since the teacher's regulariser took them to zero.
     """
     (taught, statistics), given = Statistics.split(teacher), Statistics.split(params)[0]
+    # For each weight, the sum of the unaries' squared derivatives in it.
     squares = sensitivity(trainer.model, teacher, data).squares
 
     def chosen(square: np.ndarray, taught: Array, given: HostOrDevice) -> np.ndarray:
@@ -205,13 +205,14 @@ class _TeacherOutput(NamedTuple):
     is_constrained: HostOrDevice  # (examples,) a factor forbids a joint state, or all but does
 
 
-@quick_jit()
+@quick_jit()  # `jax.jit`, with compiler options that shorten compilation
 def _run_teacher(
     model: ModelArgument, params: Params, bucket: Bucket, criterion: Unaries
 ) -> list[_TeacherOutput]:
-    """The teacher's output for each batch of a bucket."""
+    """The teacher's output for each batch of a bucket. `model` is wrapped so `jit` can take it."""
 
     def of_example(example: Example, sizes: None) -> _TeacherOutput:
+        # `_parameters` is the array of scores that a factor object holds.
         factors = [x._parameters for name, x in example.potentials.items() if name != UNARY]
         largest = jnp.array([abs(x).max(initial=0) for x in factors], float).max(initial=0)
         _, beliefs = criterion.clamped_problem(example)
@@ -219,6 +220,7 @@ def _run_teacher(
         return _TeacherOutput(beliefs, ~(largest < LEAST_PENALTY))
 
     (weights, statistics), no_messages = Statistics.split(params), (None,) * len(bucket.batches)
+    # `part.map` runs the model on each example, here with no random key, and then `of_example`.
     part = TrainingBucket(unwrap_model(model), statistics, None, bucket, criterion, no_messages)
     return [output for output, _ in part.map(weights, of_example)]
 
@@ -226,7 +228,8 @@ def _run_teacher(
 def _relabelled(bucket: Bucket, batch: Batch, output: _TeacherOutput) -> Likelihood | Shares:
     """The batch's labels, with the teacher's likeliest states in place of tags or proportions.
 
-    The result is a `Likelihood`, inside `Shares` if the batch's labels had bounds.
+    The result is a `Likelihood`, which has a score for each state of each variable. It is inside
+    `Shares` if the batch's labels had bounds.
     """
     label, states = as_label(batch.labels), np.arange(bucket.graphs.max_states)[None, None]
     allowed, given_scores = as_mask(batch.labels, states.size), label._scores()
@@ -259,7 +262,7 @@ def _with_simplest_labels(bucket: Bucket, batches: list[Batch], labels: list[Lab
     if not any(x._bounds() is not None and x._bounds()._binds().any() for x in labels):
         labels = [x if x._bounds() is None else x.labels for x in labels]
         if not any(x._scores().any() for x in labels):
-            labels = [x._states() for x in labels]
+            labels = [x._states() for x in labels]  # the masks of the allowed states
             is_complete = all(map(functools.partial(_is_complete, bucket), batches, labels))
     relabelled = (replace(batch, labels=x) for batch, x in zip(bucket.batches, labels, strict=True))
     return replace(bucket, batches=tuple(relabelled), is_complete=is_complete)

@@ -40,6 +40,7 @@ from latentsp.learning.state import (
 )
 
 DefaultState = Any  # an `LbfgsState` or an `AdamState`, whose field `metric` is a `Preconditioner`
+# The optimizer with its step rule, the optimizer's state, and what the rule recalls of past steps.
 StepperAndStates = tuple[Stepper, optax.OptState, RuleHistory]
 
 
@@ -50,9 +51,9 @@ def preconditioner_for(
     temperature: Array,
     may_cool: HostOrDevice,
 ) -> Preconditioner:
-    """Probe how the weights move the scores, and precondition for the starting temperature."""
-    survey = source.survey(params, num_probes(params))
-    first = first_temperature(survey, temperature, may_cool)
+    """A linear change of the weights that evens out the curvature at the starting temperature."""
+    survey = source.survey(params, num_probes(params))  # random products with the scores' Jacobian
+    first = first_temperature(survey, temperature, may_cool)  # above `temperature` if the run cools
     return estimate_preconditioner(survey, to_host(regulariser).curvatures(params), params, first)
 
 
@@ -64,7 +65,7 @@ def stored(
         return lbfgs.KIND, named(optimizer_state)
     if optimizer is adam.ADAM:
         return adam.KIND, named(optimizer_state)
-    links, _ = optax_states.flatten_chain(optimizer_state)
+    links, _ = optax_states.flatten_chain(optimizer_state)  # the parts of an `optax.chain`
     return optax_states.kind_of(optimizer_state), named(links)
 
 
@@ -111,24 +112,26 @@ class Start:
         """
         check_kind(state, kind)
         template = jax.eval_shape(functools.partial(optimizer.init, self.params))
-        restored = tree_from_arrays(template, state.optimizer)
+        restored = tree_from_arrays(template, state.optimizer)  # None if their paths differ
         if restored is None or restored.metric.scales.shape != (optax.tree.size(self.params),):
             raise ValueError("the state comes from parameters of other shapes")
         return restored
 
     def _lbfgs(self, state: TrainState | None) -> StepperAndStates:
+        """The default without noise. Its rule, `Descent`, takes only steps that lower the value."""
         if state is None:
             optimizer_state = lbfgs.init(self.params)._replace(metric=self._preconditioner())
             history = DescentHistory.fresh(optimizer_state.metric.temperature)
         else:
             optimizer_state = self._restored(state, lbfgs.KIND, lbfgs.LBFGS)
             history = tree_from_arrays(DescentHistory.fresh(full((), 1)), state.stopping)
-            # The state may have been saved with another number of recent values.
+            # The rule keeps the objective's last WINDOW + 1 values; a saved state may have others.
             history = history._replace(recent=resize(history.recent, [WINDOW + 1], np.inf))
         rule = Descent(self.temperature, self.tolerance, optimizer_state.metric.temperature)
         return Stepper(self.regulariser, rule, lbfgs.LBFGS), optimizer_state, history
 
     def _adam(self, state: TrainState | None) -> StepperAndStates:
+        """The default for a noisy run: Adam on preconditioned weights."""
         if state is not None:
             return self._noisy(adam.ADAM, self._restored(state, adam.KIND, adam.ADAM), state)
         preconditioner = adam.adam_preconditioner(
@@ -145,6 +148,7 @@ class Start:
             optimizer_state = state.optimizer_state(optimizer, self.params)
         if self.is_noisy:
             return self._noisy(optimizer, optimizer_state, state)
+        # This rule takes every step with a finite objective, and so needs no history.
         stepper = Stepper(self.regulariser, EveryStep(self.temperature), optimizer)
         return stepper, optimizer_state, ()
 
@@ -160,9 +164,9 @@ class Start:
             self.tolerance,
             window=full((), self.window, np.int32),
             least_steps=full((), self.least_steps, np.int32),
-            sets_rate=optimizer is adam.ADAM,
+            sets_rate=optimizer is adam.ADAM,  # a user's optimizer keeps its own rate
         )
-        fresh = Trend.fresh(self.params)
+        fresh = Trend.fresh(self.params)  # the rule's record of those means
         # A state from a run that was not noisy holds no trend, and gives None here.
         saved = tree_from_same_shapes(fresh, state.stopping) if state else None
         return Stepper(self.regulariser, rule, optimizer), optimizer_state, saved or fresh

@@ -3,9 +3,6 @@
 A `TrainState` holds each tree, such as the optimizer's state, as a flat dict of arrays by their
 paths. A file of it therefore names no class of optax's. To resume, the arrays are put back into a
 *template*: a fresh tree of the wanted structure.
-
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
 """
 
 import functools
@@ -54,12 +51,12 @@ class TrainState:
     key: Array  # the raw data of the random key for minibatches and dropout
     # `optimizer`, `messages` and `stopping` are `Arrays`. In version 1 the first two are tuples.
     optimizer: Any  # the optimizer's state
-    messages: Any  # each is (examples, factors, positions, states), or the multipliers of `Shares`
+    messages: Any  # each is (examples, factors, positions, states), or Lagrange multipliers
     kind: str = static(default="")  # the optimizer's name, which a resumed run must match
     stopping: Any = None  # the history from which the step rule decides when to stop
     allows_exact: bool = static(default=False)  # `counting=None` may solve a loopy graph exactly
     version: int = static(default=1)  # a state that was stored without this field has version 1
-    multipliers: Array | None = None  # Lagrange multipliers of the data set's `shares`
+    multipliers: Array | None = None  # these enforce a data set's bounds on the states' frequencies
     teacher: Arrays | None = None  # the parameters that gave pseudo-labels to tagged examples
 
     def optimizer_state(self, optimizer: optax.GradientTransformation, params: Any) -> Any:
@@ -108,7 +105,7 @@ class Migration:
         make_preconditioner: Callable[[], Preconditioner],
         temperature: Array,
     ) -> TrainState:
-        """Convert the state, for the default L-BFGS or Adam. It may lack a preconditioner."""
+        """Convert the state for the default L-BFGS or Adam, making any preconditioner it lacks."""
         return state
 
     def saved_messages(self, state: TrainState, data: Dataset, template: Store) -> Store | None:
@@ -173,8 +170,8 @@ def _optax_state(state: TrainState, template: optax.OptState) -> optax.OptState:
     A run may resume with a schedule in place of a constant rate, or the reverse. Only a schedule
     has a step count, so missing counts are filled in, and spare ones are dropped.
     """
-    check_kind(state, optax_states.kind_of(template))
-    links, nesting = optax_states.flatten_chain(template)
+    check_kind(state, optax_states.kind_of(template))  # a name made from the classes of its state
+    links, nesting = optax_states.flatten_chain(template)  # the parts of an `optax.chain`
     counts = {
         name: state.optimizer[name] if name in state.optimizer else _nearest_count(name, state)
         for name in named(links)

@@ -67,7 +67,7 @@ class Trainer(TrainingOptions):
     3
     """
 
-    @without_ambient_mesh
+    @without_ambient_mesh  # ignores any `jax.set_mesh`, since training places its arrays itself
     def init(self, params: Params, data: Dataset, key: Array | None = None) -> TrainState:
         """Prepare for the first step.
 
@@ -91,10 +91,10 @@ class Trainer(TrainingOptions):
         """
         check_dataset(data)
         run = prepare(self, params, data, state=None, key=key, steps=0)
-        state, _ = run.conclude(run.start)
+        state, _ = run.conclude(run.start)  # the loop's first carry, in the form that can be saved
         return state
 
-    @without_ambient_mesh
+    @without_ambient_mesh  # ignores any `jax.set_mesh`, since training places its arrays itself
     def update(
         self, params: Params, state: TrainState, data: Dataset
     ) -> tuple[Params, TrainState, StepInfo]:
@@ -132,7 +132,8 @@ class Trainer(TrainingOptions):
         state, status = run.conclude(progress)
         # One step is not expected to converge, so that is no failure.
         status = jnp.where(status == Status.NOT_CONVERGED.value, Status.OK.value, status)
-        report(status, "update")
+        report(status, "update")  # raises for bad input and warns of other failures, unless traced
         converged = progress.is_finished & (status == Status.OK.value)
         info = StepInfo(nan_on_bad_input(status, progress.value), converged, status)
+        # `search.variables` is the new weights, with any running statistics put back among them.
         return progress.search.variables, state, info

@@ -1,11 +1,4 @@
-"""The loss on held-out examples, and early stopping by it.
-
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-`Statistics` are the parts of the parameters that are not trained, such as BatchNorm's running
-means.
-"""
+"""The loss on held-out examples, and early stopping by it."""
 
 import bisect
 import math
@@ -36,7 +29,7 @@ def _first_examples(data: Dataset, count: int) -> Dataset:
 
 
 class HeldOut:
-    """A validation set. `place` checks a data set, and puts it on the devices for evaluation."""
+    """A validation set. `place` puts a data set on the devices, as a source of summed losses."""
 
     def __init__(
         self,
@@ -47,13 +40,15 @@ class HeldOut:
     ) -> None:
         self.place, self.data, self.temperature, self.mesh = place, data, temperature, mesh
         self.source = place(data)
+        # A data set holds its examples in buckets, and within those in batches of one shape.
         self.weight = sum(np.sum(x.weights) for bucket in data.buckets for x in bucket.batches)
         if not self.weight > 0:
             raise ValueError("every validation example has weight 0")
 
     def mean_loss(self, params: optax.Params) -> float:
         """The examples' weighted mean loss, with no regulariser and no dropout."""
-        weights, statistics = Statistics.split(params)
+        weights, statistics = Statistics.split(params)  # the second is untrained, as BatchNorm's
+        # With no `effort`, messages are passed as far as the solver's own settings say.
         request = Request(weights, self.temperature, effort=None, statistics=statistics)
         local_loss = self.source.value(request)  # summed over this process's examples
         loss, weight = local_loss, as_array(self.weight, float)
@@ -86,7 +81,7 @@ class EarlyStopping:
     patience: int
     epoch: float  # the steps in one pass over the training data
     history: list[float] = field(default_factory=list)  # the loss at each check
-    best: Progress | None = None  # the run at the check with the lowest loss
+    best: Progress | None = None  # the training loop's carry at the check with the lowest loss
     misses: int = 0  # the checks since then that count against `patience`
 
     def should_stop(self, progress: Progress, is_cooling: bool) -> bool:
@@ -95,7 +90,7 @@ class EarlyStopping:
         A miss does not count in the first epoch, or while training is still well above its final
         temperature, since the weights then say little about those to come.
         """
-        loss = self.loss(progress.search.variables)
+        loss = self.loss(progress.search.variables)  # the current parameters
         self.misses += not is_cooling and int(progress.step) >= self.epoch
         if loss < min(self.history, default=math.inf):
             self.best, self.misses = progress, 0
