@@ -138,6 +138,7 @@ def _parse_text_rows(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> Pars
 
 
 def _parse_any_rows(rows: Sequence, vocabulary: Vocabulary, grow: bool) -> ParsedRows:
+    """Parse rows of any form, in Python. `grow` adds unknown names to the vocabulary."""
     collector, row_starts = _FeatureCollector(), [0]
     for row in rows:
         collector.add_row(row)

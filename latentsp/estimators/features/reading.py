@@ -1,7 +1,8 @@
 """Check X as users hold it, and keep its features consistent between `fit` and `predict`.
 
 X is either a list of examples that each have several rows of features, or one table with a single
-row for each example.
+row for each example. `GivenRows` are rows as the user gave them: an array, a frame, a sparse matrix
+or dicts. `FeatureRows` is one matrix of all the rows, with the row at which each example starts.
 """
 
 from collections.abc import Iterable, Mapping
@@ -34,6 +35,7 @@ class FeatureTable:
 
     @classmethod
     def of(cls, X: Any) -> "FeatureTable":
+        """Check and convert X. `by_position` makes an iterator or a Series indexable from 0."""
         X = X if hasattr(X, "columns") or getattr(X, "ndim", 1) > 1 else by_position(X)
         if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
             return cls(X, X)
@@ -53,7 +55,7 @@ def list_examples(X: Any) -> list:
             "X is one table, but must be a list with a table for each example; for one example, "
             "pass [example]"
         )
-    return listed(X, "X")
+    return listed(X, "X")  # This refuses dicts, sets and strings.
 
 
 def check_rows(index: int, rows: GivenRows) -> GivenRows:
@@ -84,7 +86,7 @@ def check_columns(estimator: BaseEstimator, name: str, tables: Iterable, is_trai
     `name` says which input the tables are, such as "y" or "edge features". In training, their
     columns are recorded under that name in `estimator._columns`.
     """
-    columns = common_columns(tables, name)
+    columns = common_columns(tables, name)  # None if no table is a frame
     if columns is None:
         return
     seen = estimator._columns
@@ -119,6 +121,7 @@ def read_features(
         validate_data(estimator, frame, reset=is_first, skip_check_array=True, ensure_2d=False)
 
     if is_first:
+        # Features that are named, as in dicts, need a vocabulary that gives each name a column.
         estimator.vocabulary_ = {} if any(map(is_named, examples)) else None
         estimator._columns = {}
     elif grow and estimator.vocabulary_ is not None:

@@ -63,11 +63,12 @@ def is_named(rows: GivenRows) -> bool:
 def as_numbers(table: GivenRows, what: str, **options: Any) -> Matrix:
     """Convert to float32 by scikit-learn's `check_array`. Errors call the table `what`."""
     try:
+        # Overflow gives inf, which is refused later. `unmasked` raises if any entry is masked.
         with np.errstate(over="ignore"):
             return check_array(unmasked(table, what), "csr", dtype=np.float32, **options)
     except (TypeError, ValueError) as error:
         for name in getattr(table, "columns", ()):
-            if np.asarray(table[name]).dtype.kind in "OUSMm":
+            if np.asarray(table[name]).dtype.kind in "OUSMm":  # objects, text, dates or durations
                 raise ValueError(
                     f"{what}: column {name!r} holds text, dates or missing values; encode it, or "
                     'give the rows as dicts, with `.to_dict("records")`'
@@ -92,7 +93,10 @@ def _as_float32(index: int, rows: GivenRows) -> Matrix:
 def _stack_numeric(
     examples: Sequence[GivenRows], width: int | None, owner: str
 ) -> tuple[Matrix, list[int]]:
-    """One matrix, which is sparse if any example is, and the number of rows in each example."""
+    """One matrix, which is sparse if any example is, and the number of rows in each example.
+
+    `width` is the number of features in training, if known. Errors say that `owner` expects it.
+    """
     if any(map(is_named, examples)):
         raise ValueError("the estimator was fitted on numeric features, but these are named")
     matrices = [_as_float32(index, rows) for index, rows in enumerate(examples)]

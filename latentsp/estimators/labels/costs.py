@@ -39,7 +39,8 @@ def read_task_loss(
     """(true states, predicted states) costs, with each row scaled by its class's weight.
 
     If `class_weights` is (variables, classes), there is one such matrix for each variable. Without
-    a task loss the result is None.
+    a task loss the result is None. `space` holds the classes and the temperature, and its
+    `per_state` repeats each class's costs for all the hidden states of that class.
     """
     if task_loss is None:
         if space.temperature == 0:

@@ -3,7 +3,9 @@
 Users speak of classes, and the graphical model has states: each class is split into
 `states_per_label` hidden states. `StateSpace` converts between the two.
 
-`Shares` are bounds on the fraction of the variables that are in each state.
+In place of a list of labels, an example may have `Votes`, which holds such a list for each of
+several noisy sources. Or it may have an example-level label: a set of tags, which are the classes
+that occur in it, or `Shares`, which bound the fraction of its variables in each class.
 """
 
 import contextlib
@@ -22,7 +24,9 @@ from latentsp.model.likelihood import Likelihood
 from latentsp.model.shares import Shares
 
 ExampleLabels = Any  # once read: a list with a label for each variable, tags, `Shares` or `Votes`
-EncodedLabels = Any  # for one example: a (variables, states) mask, a `Likelihood` or `Shares`
+# For one example: a (variables, states) mask, a `Likelihood` with log-likelihoods of that shape, or
+# `Shares`. `as_label` gives them all the same methods, such as `_states` for the allowed states.
+EncodedLabels = Any
 
 
 @contextlib.contextmanager
@@ -59,7 +63,7 @@ def find_classes(labels: Sequence[ExampleLabels], extra_classes: list) -> np.nda
     label_lists = [extra_classes]
     for given in labels:
         if isinstance(given, Votes):
-            label_lists += given.by_source.values()
+            label_lists += given.by_source.values()  # a list of labels from each source
         elif shares.is_example_level(given):
             label_lists.append(shares.named_classes(given))
         else:
@@ -124,7 +128,7 @@ class StateSpace(NamedTuple):
         values.check_label_counts(sizes, label_lists + surplus, name)
         encoded: list[EncodedLabels] = values.class_masks(label_lists, self.classes)
         for index, (given, mask) in enumerate(zip(labels, encoded, strict=True)):
-            if mask.dtype != bool:  # Some label is soft, so these are likelihoods.
+            if mask.dtype != bool:  # Some label gives probabilities, so these are likelihoods.
                 with np.errstate(divide="ignore"):
                     encoded[index] = self._as_likelihood(np.log(mask))
             elif self.states_per_label > 1:
@@ -144,9 +148,9 @@ class StateSpace(NamedTuple):
     ) -> list[EncodedLabels]:
         """Replace the labels of each example that has votes by the likelihood of those votes.
 
-        `confusion` holds probabilities of shape (sources, true classes, outcomes).
+        `confusion` is (sources, true classes, outcomes): P(a vote or an abstention | true class).
         """
-        log_likelihoods = votes.split(votes.log_likelihoods(confusion))
+        log_likelihoods = votes.split(votes.log_likelihoods(confusion))  # a dict by example
         return [
             self._as_likelihood(log_likelihoods[index]) if index in log_likelihoods else encoded
             for index, encoded in enumerate(labels)
@@ -160,7 +164,7 @@ def stacked_scores(labels: list[EncodedLabels]) -> np.ndarray:
     """
 
     def scores(label: Label) -> np.ndarray:
-        soft_scores = label._scores()
+        soft_scores = label._scores()  # None unless the label has log-likelihoods
         if_allowed = np.float32(0) if soft_scores is None else soft_scores
         return np.where(label._states(), if_allowed, -np.inf)
 

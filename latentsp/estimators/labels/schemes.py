@@ -34,6 +34,7 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, scheme: str, classes: np.ndarray) -> "Rules":
+        """The rules of a scheme in `PREFIXES`, for classes that are all tags of that scheme."""
         prefixes, kinds = np.array(list(map(split_tag, classes.tolist()))).T
         continues = np.isin(prefixes, list(CONTINUES))
         leaves_open = np.isin(prefixes, list("BIM"))
@@ -47,6 +48,7 @@ class Rules(NamedTuple):
     def broken_by(self, masks: list[np.ndarray]) -> np.ndarray:
         """The indices of the examples whose masks of allowed tags leave no valid tagging."""
         unary = np.where(np.concatenate(masks), np.float32(0), -np.inf)
+        # Run Viterbi's recursion on scores of 0 and -inf. The best is 0 if some tagging is valid.
         chains = ChainScores(unary, self.pairs, np.cumsum([0, *map(len, masks)]))
         best_scores = chains.with_end_scores(self.ends).totals(np.maximum)
         return np.flatnonzero(best_scores == -np.inf)
@@ -105,6 +107,7 @@ def _needs_no_predecessor(classes: np.ndarray) -> np.ndarray:
 def marks_only_entities(classes: np.ndarray, masks: list[np.ndarray]) -> bool:
     """Whether the annotator tagged some whole entities, and never tagged a token as "O"."""
     has_kinds = any(tag and tag[1] for tag in map(split_tag, classes.tolist()))
+    # The prefixes of IOBES include those of BIO. Bare letters must also look like a whole scheme.
     if not (_are_tags_of("IOBES", classes) and (has_kinds or recognised(classes))):
         return False
     allowed = np.concatenate(masks)
@@ -112,7 +115,7 @@ def marks_only_entities(classes: np.ndarray, masks: list[np.ndarray]) -> bool:
     if allowed[is_known][:, is_outside].any():
         return False
     opens = _needs_no_predecessor(classes) & ~is_outside
-    if not opens.any():
+    if not opens.any():  # No class opens an entity, so the test below would tell nothing.
         return True
     # If single tags are missing at random instead, some entity will have lost its opening tag. That
     # shows as a continuing tag straight after an unknown one.

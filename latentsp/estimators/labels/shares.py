@@ -3,6 +3,9 @@
 One example is bounded by a `Shares` object, or by a set of tags, which are the classes that occur
 in it. The whole training set is bounded by the parameter `class_shares`. A user may give bounds in
 a dict by class, whereas `train` takes `Shares` with arrays in the order of the classes.
+
+`Shares` has four optional fields: the variables' `labels`, the bounds `at_least` and `at_most`, and
+`sizes`, which says how much each variable counts, such as a superpixel's area.
 """
 
 import numbers
@@ -40,7 +43,7 @@ def flatten_shares(shares: Shares, flatten: Callable[[Any], list]) -> Shares:
     if shares.at_least is None and shares.at_most is None:
         raise ValueError("Shares in y need at_least or at_most, with a share for each class")
     labels = shares.labels
-    if not is_plain(labels):  # It is a `Likelihood`, or another of the core's label objects.
+    if not is_plain(labels):  # It is an object such as a `Likelihood`, and not an array or a list.
         raise ValueError("in an estimator, give a soft label as a dict of probabilities")
     if labels is not None and _has_numeric_labels(shares):
         labels = np.asanyarray(labels)
@@ -84,6 +87,7 @@ def as_shares(given: set | frozenset | Shares, classes: np.ndarray, encoded_labe
     """
     names = classes.tolist()
     if not isinstance(given, Shares):
+        # Each tagged class gets a least share, and every other class is ruled out.
         return Shares.from_tags(_in_class_order(dict.fromkeys(given, True), names, default=False))
     if isinstance(given.labels, np.ndarray) and given.labels.dtype != bool:
         if names != list(range(len(names))):
@@ -126,7 +130,7 @@ def training_set_shares(
     if not intervals:
         return None
     allowed = np.concatenate(masks)
-    forced = allowed & (allowed.sum(1) == 1)[:, None]
+    forced = allowed & (allowed.sum(1) == 1)[:, None]  # where a label allows only one class
     variable_weights = np.repeat(weights, list(map(len, masks)))
     most = variable_weights @ allowed / variable_weights.sum()
     least = variable_weights @ forced / variable_weights.sum()

@@ -57,6 +57,7 @@ class SoftLabel:
 
 
 def is_one_class(label: VariableLabel) -> bool:
+    """Whether a label is a single class, and not unknown, a set or probabilities."""
     return label is not None and not isinstance(label, frozenset | SoftLabel)
 
 
@@ -86,7 +87,7 @@ def as_label_list(labels: Any) -> list[VariableLabel]:
     """Check one example's labels, which may be in any ordered container."""
     if isinstance(labels, str | Mapping | Set) or not isinstance(labels, Iterable):
         raise ValueError(f"expected a label for each row of an example; got {labels!r}")
-    labels = by_position(labels)
+    labels = by_position(labels)  # A Series becomes an array or a list, and an iterator a list.
     items = labels.tolist() if hasattr(labels, "tolist") else labels
     # Strings and integers are the common case, and need no check.
     checked = [x if type(x) is str or type(x) is int else _read_label(x) for x in items]

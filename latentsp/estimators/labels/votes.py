@@ -22,7 +22,8 @@ PRIOR_COUNT = 10.0
 # The rounds of EM without features that refine the first guess at the classes. Many rounds would
 # learn that two rules which use the same dictionary, and so always agree, are both perfect.
 CONSENSUS_ROUNDS = 1
-# A majority vote must name the rarer classes at least this fraction as often as the average source.
+# A majority vote is considered as a first guess only if it names the classes other than the
+# commonest at least this fraction as often as the average source does.
 MIN_KEPT = 0.1
 TIE_BREAK = 1e-3  # A tie in a majority vote goes to the rarer vote, by a bonus of this scale.
 
@@ -137,7 +138,7 @@ class VoteMatrix(NamedTuple):
 
     def _log_joint(self, beliefs: np.ndarray) -> np.ndarray:
         """(variables, classes) ln P(class, votes), by a featureless model fitted to `beliefs`."""
-        prior = (beliefs.sum(0) + 1) / (beliefs.sum() + beliefs.shape[1])
+        prior = (beliefs.sum(0) + 1) / (beliefs.sum() + beliefs.shape[1])  # add-one smoothing
         confusion = confusion_matrices(self.expected_counts(beliefs))
         return self.log_likelihoods(confusion) + np.log(prior)
 
@@ -174,7 +175,7 @@ def confusion_matrices(counts: np.ndarray) -> np.ndarray:
     The counts are smoothed towards those of all the sources pooled, so a source with few votes is
     taken to be like the others.
     """
-    pooled = counts.sum(0) + 1 / counts.shape[2]
+    pooled = counts.sum(0) + 1 / counts.shape[2]  # The added count keeps every entry above 0.
     smoothed = counts + PRIOR_COUNT * pooled / pooled.sum(1, keepdims=True)
     return smoothed / smoothed.sum(2, keepdims=True)
 
@@ -189,6 +190,7 @@ def describe_sources(sources: list, counts: np.ndarray, classes: list) -> dict[A
     descriptions = {}
     for name, table, confusion in zip(sources, counts, confusion_matrices(counts), strict=True):
         without_abstentions = table[:, :-1]
+        # `table` is (true classes, outcomes). The 1e-30 avoids 0 / 0 if a source always abstains.
         descriptions[name] = {
             "accuracy": float(table.trace() / max(without_abstentions.sum(), 1e-30)),
             "precision": by_class(table.diagonal(), without_abstentions.sum(0)),

@@ -6,6 +6,8 @@ missing cell of one component, and so picks one entry from each of the component
 missing cells leave small components, with far fewer completions than a junction tree has entries.
 
 In this file, `codes` is (rows, variables): the index of each cell's state, or -1 if it is missing.
+`network.scopes()` gives each table's variables as columns of `codes`, with the parents first, and
+`network.entries` is all the tables' probabilities in one vector.
 """
 
 from typing import NamedTuple, Self
@@ -15,15 +17,16 @@ from scipy import sparse
 
 from latentsp.model.network import Network, ancestral_order
 
-# The list holds one term for each completion and each of its tables. Message passing costs more
-# than this many terms for each row and each entry of the tables, so longer lists do not pay.
+# The list holds one term for each completion and each of its tables. Rows that are not listed need
+# message passing. That costs more than this many terms for each row and each entry of the tables,
+# so a list up to that length is worthwhile.
 TERMS_PER_ENTRY = 8
 SMALLEST_LIMIT = 2**22  # This many terms are always allowed, being quicker than any compilation.
 LARGEST_LIMIT = 2**25  # No more terms than this are allowed. They take 400 MB.
 
 
 def _relevant_tables(network: Network, codes: np.ndarray) -> np.ndarray:
-    """(rows, variables): the known cells and their ancestors. All other tables sum to 1."""
+    """(rows, variables): the known cells and their ancestors. Other tables sum out to 1."""
     is_relevant, scopes = codes >= 0, network.scopes()
     for name in reversed(ancestral_order(network.parents)):
         *parents, child = scopes[name]
@@ -56,7 +59,8 @@ def _number_completions(
 
     Returns:
         The (components,) number of completions, and the (rows, variables) stride, or place value,
-        of each missing cell's digit. Both are floats, capped at a size that is never listed.
+        of each missing cell's digit. Both are floats, and are capped above `LARGEST_LIMIT`, so
+        that they cannot overflow and a capped component is never listed.
     """
     sizes, strides = np.ones(components.max() + 1), np.ones(is_missing.shape)
     for variable, radix in enumerate(num_states):
@@ -94,6 +98,7 @@ def _picked_entries(
     """
     num_states = list(map(len, network.states.values()))
     first_completions = sizes.cumsum() - sizes
+    # For each table, an array of its shape that holds its indices into `network.entries`.
     entry_indices = network.by_table(np.arange(len(network.entries)))
     terms = []
     for name, scope in network.scopes().items():

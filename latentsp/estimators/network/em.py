@@ -1,8 +1,12 @@
 """Fit a Bayesian network's conditional probability tables by EM.
 
 The E step finds the expected count of every entry of the tables. For a row with few missing cells
-it lists the ways to fill them in, and for any other row it calls `infer`. The M step normalises the
-counts. A graph is narrow if `infer` solves it exactly, and otherwise it is wide.
+it lists the ways to fill them in. For any other row it calls `infer`, which passes messages on the
+network's factor graph, and is exact if that graph is *narrow* (has a small treewidth). The M step
+normalises the counts.
+
+A `Network` has its tables' probabilities in one vector, `entries`, and their logarithms in `logs`.
+Its `by_table` cuts such a vector into tables, and `scopes()` numbers each table's variables.
 """
 
 import contextlib
@@ -36,6 +40,7 @@ TRIAL_ROUNDS = 15
 RANDOM_COUNT_SCALE = 10  # Random counts average this many times the prior, so as to outweigh it.
 
 
+# This is `jax.jit` with `counting` static. `runs_long` has the compiler optimise it fully.
 @quick_jit("counting", runs_long=True)
 def _e_step_by_inference(
     layout: Layout, log_entries: Array, codes: Array, weights: Array, counting: str | None
@@ -43,7 +48,8 @@ def _e_step_by_inference(
     """The expected count of each entry, and the log-likelihood and status of each row of `codes`.
 
     An entry's expected count is the gradient of the log-likelihood with respect to its logarithm.
-    `layout` is the network's factor graph, and `codes` is -1 for a missing cell.
+    `layout` is the network's factor graph, `codes` has each cell's state or -1 if it is missing,
+    and `counting` is None for exact inference or "bethe" for loopy belief propagation.
     """
 
     def log_likelihood(log_entries: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -84,7 +90,7 @@ class DistinctRows:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """The network's factor graph. A wide one is replaced by its junction tree, if that fits."""
+        """The network's factor graph or, if that is not narrow, its junction tree if that fits."""
         layout = self.network.layout()
         with contextlib.suppress(TooLargeError):
             if not layout.graph.is_narrow:
@@ -128,7 +134,7 @@ class DistinctRows:
 
 def m_step(network: Network, counts: np.ndarray, prior: float) -> Network:
     """The network whose tables are the counts plus the prior, normalised."""
-    tables = network.by_table(np.maximum(counts, 0) + prior)
+    tables = network.by_table(np.maximum(counts, 0) + prior)  # `prior` is a pseudo-count.
     return replace(
         network, tables={name: x / x.sum(-1, keepdims=True) for name, x in tables.items()}
     )
@@ -150,7 +156,7 @@ def _continued(
     while not run.has_converged and len(run.objective) < max_rounds:
         expected = rows.e_step(run.network)
         log_likelihood = rows.weights @ expected.log_likelihoods
-        value = float(-log_likelihood - prior * run.network.logs.sum())
+        value = float(-log_likelihood - prior * run.network.logs.sum())  # a Dirichlet prior
         gain = run.objective[-1] - value if run.objective else np.inf
         # If no cell is missing, the counts do not depend on the tables, so one round is enough.
         has_converged = abs(gain) <= tolerance * abs(log_likelihood) or rows.is_complete.all()
@@ -162,7 +168,10 @@ def _continued(
 def _starting_networks(
     rows: DistinctRows, prior: float, rng: np.random.RandomState
 ) -> Iterator[Network]:
-    """Tables from the observed counts. One with a hidden variable is random, to break symmetry."""
+    """Starts for EM: the observed counts, but random tables where a variable is hidden.
+
+    Without that randomness, EM could never tell a hidden variable's states apart.
+    """
     network, counts = rows.network, rows.observed_counts()
     is_hidden = rows.codes.max(0) < 0  # for each variable, whether it is missing in every row
     table_is_random = [is_hidden[scope].any() for scope in network.scopes().values()]

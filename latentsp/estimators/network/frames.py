@@ -117,7 +117,7 @@ def formatted_like(filled: Frame, original: Frame) -> Frame:
 
 
 def table_frame(network: Network, variable: Hashable) -> Frame:
-    """A variable's table, with a column for each state and a row for each state of its parents."""
+    """A variable's conditional probabilities: its states by column, and its parents' by row."""
     import pandas as pd
 
     table, parents = network.tables[variable], network.parents[variable]

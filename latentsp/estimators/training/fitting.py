@@ -1,4 +1,9 @@
-"""Train an estimator's weights, and with `Votes` also the confusion matrices of their sources."""
+"""Train an estimator's weights, and with `Votes` also the confusion matrices of their sources.
+
+`Votes` are labels from several noisy sources. Weights are dicts of arrays, in which the key `UNARY`
+has the (features, states) weights. They are trained with zero padding, for extra features and for
+spare states that no labelling uses, so that similar fits reuse one compiled program.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -56,7 +61,7 @@ class TrainedWeights(NamedTuple):
 
     def report(self) -> None:
         """Raise a `ValueError` if the input was bad, and warn of any other failure."""
-        if is_bad_input(np.int32(self.status)):
+        if is_bad_input(np.int32(self.status)):  # bad scores, labels or settings
             raise ValueError(f"fit: {self.status.advice}")
         if self.status != Status.OK:
             warn(f"fit: {ADVICE.get(self.status, self.status.advice)}", StatusWarning)
@@ -74,7 +79,7 @@ def _largest_magnitudes(features: Matrix) -> np.ndarray:
 def _scaled_noise(noise: jax.Array, features: Matrix) -> np.ndarray:
     """Shrink the random weights of large features, whose scores would saturate the marginals."""
     divisors = np.maximum(_largest_magnitudes(features) / LARGE_FEATURE, 1)
-    return np.asarray(noise) / per_row(divisors, noise)
+    return np.asarray(noise) / per_row(divisors, noise)  # Each feature's divisor is broadcast.
 
 
 class WeightTraining(NamedTuple):
@@ -99,7 +104,7 @@ class WeightTraining(NamedTuple):
 
     def _starting_weights(self, setup: TrainingSetup, previous: Weights | None) -> Weights:
         """The `previous` weights, or zeros, or noise if there are hidden states to set apart."""
-        zeros = setup.zero_params
+        zeros = setup.zero_params  # the shapes of the weights, without padding
         if previous is not None:
             if jax.tree.map(np.shape, previous) != jax.tree.map(np.shape, zeros):
                 raise ValueError(
@@ -111,11 +116,14 @@ class WeightTraining(NamedTuple):
             return zeros
         features = {group: np.concatenate(x) for group, x in setup.edge_features.items()}
         features[UNARY] = self.rows.matrix
-        noise = perturb(jax.random.key(seed), zeros)
+        noise = perturb(jax.random.key(seed), zeros)  # Gaussian noise in every array
         return noise | {name: _scaled_noise(noise[name], x) for name, x in features.items()}
 
     def _reparametrised(self, setup: TrainingSetup, start: Weights) -> ReparametrisedModel:
-        """The model as a function of what the optimizer trains. `start` is already padded."""
+        """The model as a function of what the optimizer trains. `start` is already padded.
+
+        That may be only the unary weights at `indices`, and may be a change from an `origin`.
+        """
         shape, spare = start[UNARY].shape, setup.spare_states
         # "ends" is (2, states) and "forbidden" is (states, states). Only axes of states are padded.
         constraints = {
@@ -129,14 +137,16 @@ class WeightTraining(NamedTuple):
     def _trainer(
         self, setup: TrainingSetup, model: ReparametrisedModel, tolerance: float
     ) -> Trainer:
-        """A `Trainer` whose regularisation and task loss are padded to match the model."""
+        """The options of `latentsp.train`, with regularisation and task loss padded to match."""
         regularization: float | dict = self.regularization
         if (extra := self.extra_regularization) is not None:
+            # Broadcast to the weights' shapes, pad, and `select` the entries that are trained.
             per_weight = {name: setup.zero_params[name] + value for name, value in extra.items()}
             padded = pad_weights(per_weight, model.unary_shape[0], setup.spare_states)
             regularization = jax.tree.map(lambda c: c + self.regularization, model.select(padded))
         task_loss = self.task_loss
-        if task_loss is not None and setup.has_separator:  # The added states cost nothing.
+        # Sequences that lie end to end are separated by one more state. Added states cost nothing.
+        if task_loss is not None and setup.has_separator:
             task_loss = np.pad(task_loss, (0, setup.spare_states + 1))
         return Trainer(
             model,
@@ -167,12 +177,13 @@ class WeightTraining(NamedTuple):
         if model.origin is not None:  # The optimizer trains the change from `start`.
             start = jax.tree.map(np.zeros_like, start)
         trainer, checks = self._trainer(setup, model, tolerance), Checks(progress=self.progress)
+        # This is the loop of `latentsp.train`, here with no state to resume and no random key.
         fit, _ = run_in_stages(
             trainer, model.select(start), setup.data, None, None, max_steps, checks
         )
 
         params = model.to_weights(jax.tree.map(np.array, fit.params))
-        for group, fixed in (setup.fixed_edges or {}).items():
+        for group, fixed in (setup.fixed_edges or {}).items():  # edges that training left out
             params[group] = fixed.astype(params[group].dtype)
         params = {name: resize(w, setup.zero_params[name].shape) for name, w in params.items()}
         objective = np.array(fit.objective)[: int(fit.steps) + 1]
@@ -184,9 +195,10 @@ def _consensus_counts(
 ) -> np.ndarray:
     """(sources, true classes, outcomes) counts of the votes, taking the consensus as the truth.
 
-    `weights` is (variables, 1), and holds the sample weight of each variable's example.
+    An outcome is a class or an abstention. `weights` is (variables, 1), and holds the sample weight
+    of each variable's example.
     """
-    named = np.concatenate(list(map(space.likeliest_classes, consensus)))
+    named = np.concatenate(list(map(space.likeliest_classes, consensus)))  # a mask of classes
     is_unknown = np.asarray(named.all(1))
     # Where no source names a class, the truth is likely a class that none of them ever names.
     never_named = ~named[~is_unknown].any(0)
@@ -222,7 +234,7 @@ def train_on_votes(
     objective, is_last = np.zeros(0, np.float32), False
     for round_number in range(1, MAX_EM_ROUNDS + 1):
         confusion = confusion_matrices(counts)
-        labels = space.with_votes(targets.labels, votes, confusion)
+        labels = space.with_votes(targets.labels, votes, confusion)  # the votes' likelihoods
         steps_left = max_steps - max(len(objective) - 1, 0)
         is_last = is_last or round_number == MAX_EM_ROUNDS or steps_left <= STEPS_PER_EM_ROUND
         limits = (steps_left, tolerance) if is_last else (STEPS_PER_EM_ROUND, EM_TOLERANCE)
@@ -236,6 +248,7 @@ def train_on_votes(
         counts = votes.expected_counts(variable_weights * beliefs)
         # The new matrices raise the expected log-likelihood of the votes by this much.
         gain = (counts * np.log(confusion_matrices(counts) / confusion)).sum()
+        # The objective is the temperature times a negative log-likelihood, so scale the gain too.
         is_last = gain * (space.temperature or 1) < EM_TOLERANCE * abs(objective[-1])
     sources = describe_sources(votes.sources, counts, space.classes.tolist())
     return TrainedWeights(trained.params, objective, trained.status, sources)

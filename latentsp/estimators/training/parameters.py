@@ -1,8 +1,9 @@
 """The parameters that the optimizer sees, where they differ from the estimator's weights.
 
-They differ in up to three ways. They are padded. They may hold only some of the (features, states)
-unary weights, as in CRFsuite, which saves memory with many sparse features. And in `partial_fit`
-they are changes to the last weights, so that the regulariser pulls towards those instead of zero.
+They differ in up to three ways. They are padded, so that similar fits reuse a compiled program.
+They may hold only some of the (features, states) weights under the key `UNARY`, as in CRFsuite,
+which saves memory with many sparse features. And in `partial_fit` they are changes to the last
+weights, so that the regulariser pulls towards those instead of zero.
 """
 
 import jax
@@ -28,8 +29,8 @@ WORK_PER_SINGLE_WEIGHT = 8
 def pad_weights(params: Weights, num_features: int, spare_states: int) -> Weights:
     """Pad the weights with zeros, up to `num_features` features and by `spare_states` states.
 
-    Only models on plain chains have spare states. In those, every axis of "bias" and "edges" is an
-    axis of states, so all their axes are padded.
+    Spare states are padding that no labelling uses, and only models on plain chains have them. In
+    those, every axis of "bias" and "edges" is an axis of states, so all their axes are padded.
     """
     padded = {name: np.pad(w, (0, spare_states)) for name, w in params.items() if name != UNARY}
     spare_features = num_features - len(params[UNARY])
@@ -61,6 +62,7 @@ def trained_indices(is_trained: np.ndarray, shape: tuple[int, ...]) -> dict[str,
     is_full_row = np.asarray(is_trained.all(1))
     rows = np.flatnonzero(is_full_row)[:, None] * num_states + np.arange(num_states)[None]
     pairs = np.flatnonzero(resize(is_trained & ~is_full_row[:, None], shape))
+    # Round each length up to one of a few sizes, unless that is too much work for a training step.
     num_rows = padded_if_cheap(max(len(rows), 1), WORK_PER_WEIGHT_IN_ROW * num_states)
     num_pairs = padded_if_cheap(len(pairs), WORK_PER_SINGLE_WEIGHT)
     return {
@@ -84,7 +86,7 @@ class ReparametrisedModel:
     constraints: Weights  # arrays of 0 and -inf that the model takes beside its weights
 
     def select(self, weights: Weights) -> dict:
-        """Keep only the trained entries of the unary weights."""
+        """Keep only the trained unary weights. `take` gives 0 for the padding index -1."""
         if self.indices is None:
             return weights
         flat = weights[UNARY].ravel()
@@ -99,6 +101,7 @@ class ReparametrisedModel:
                 return xp.concatenate([arrays[name].ravel() for name in sorted(arrays)])
 
             indices, values = joined(self.indices), joined(params[UNARY])
+            # `add_at` scatters the values, and skips the padding index -1.
             flat = add_at(xp.zeros(np.prod(self.unary_shape), values.dtype), indices, values)
             params = params | {UNARY: flat.reshape(self.unary_shape)}
         if self.origin is None:

@@ -2,8 +2,6 @@
 
 JAX compiles a program for each shape. Small training sets are therefore padded, in their numbers of
 examples, features and states, so that fits on folds of the same data reuse one compiled program.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
 """
 
 from collections.abc import Callable
@@ -31,7 +29,7 @@ LOOPY_WORK_FACTOR = 16  # A training step is about this many times dearer on a l
 
 
 def padded_if_cheap(size: int, work_per_item: int) -> int:
-    """Round `size` up to the next padded size, unless that makes a training step expensive."""
+    """Round `size` up to one of a few standard sizes, unless a training step then costs much."""
     padded = padded_size(size)
     return padded if padded * work_per_item <= MAX_PADDED_WORK else size
 
@@ -39,7 +37,7 @@ def padded_if_cheap(size: int, work_per_item: int) -> int:
 class Targets(NamedTuple):
     """What the model is to be fitted to."""
 
-    labels: list[EncodedLabels]  # for each example: a mask of states, a `Likelihood` or `Shares`
+    labels: list[EncodedLabels]  # for each example: allowed states, log-likelihoods or bounds
     weights: np.ndarray  # (examples,) sample weights
     offset: np.ndarray  # (states,) added to the unary scores in training only, for class weights
     shares: Shares | None  # bounds on the fraction of the whole training set in each class
@@ -48,7 +46,7 @@ class Targets(NamedTuple):
 class TrainingSetup(NamedTuple):
     """A model and a data set that are ready for `train`, and how they were padded."""
 
-    model: ModelFunction
+    model: ModelFunction  # (weights, one example's inputs) -> potentials
     data: Dataset
     zero_params: Weights  # zeros in the shapes of the estimator's weights, without padding
     edge_features: dict[str, list[np.ndarray]]  # for each group of edges, each example's features
@@ -65,7 +63,9 @@ def encode_targets(
     space: StateSpace,
     apply_constraints: Callable[[list[EncodedLabels], list[np.ndarray]], list[EncodedLabels]],
 ) -> Targets:
-    """Encode the training labels, with the consensus in place of any `Votes`, and a zero offset.
+    """Encode the training labels by state, with a zero offset.
+
+    `Votes`, the labels of several noisy sources, are replaced by their consensus.
 
     Args:
         labels, sizes, weights: each example's labels, number of variables and sample weight.
@@ -97,6 +97,7 @@ def refuse_unlearnable(
     is_known = ~allowed.all(1)
     # With a single class every label looks unknown, and the real unknowns must be another class.
     has_one_class = len(classes) == 1
+    # Pass if most labels are known. Also pass if none is, which training itself refuses.
     if is_known.mean() > 0.5 or not (is_known.any() or has_one_class):
         return
     unnamed = classes[~allowed[is_known].any(0)].tolist() if is_known.any() else []
@@ -113,6 +114,7 @@ def without_edges(graphs: list[Graph], inputs: list[Inputs]) -> tuple[list[Graph
     """Remove every edge and its features. Each group of edges keeps its name, but is empty."""
     bare_graphs, bare_inputs = [], []
     for graph, x in zip(graphs, inputs, strict=True):
+        # A group is a set of edges with the same weights, and `scopes` has their node indices.
         no_edges = {group: edges[:0] for group, edges in graph.scopes.items()}
         bare_graphs.append(factor_graph(graph.num_states, no_edges))
         bare_inputs.append(x | {group: x[group][:0] for group in graph.groups if group in x})
@@ -136,6 +138,6 @@ def padded_training_set(
         padded([x | {"offset": targets.offset} for x in inputs]),
         padded(targets.labels),
         resize(targets.weights, [size]),
-        pad_inputs=True,
+        pad_inputs=True,  # Examples of different sizes get their features padded with zeros.
         shares=targets.shares,
     )
