@@ -4,10 +4,9 @@ The class only fixes the order of the work, which the functions of `features`, `
 and `prediction` do. Its methods come in four sections: what a subclass overrides to describe its
 examples, what it overrides to change training, fitting, and prediction.
 
-A group is a set of edges that use the same weights. Each class is split into `states_per_label`
-hidden states, and the graphical model works on those states.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
+Each class is split into `states_per_label` hidden states, and the graphical model works on those
+states. Its edges come in named groups, and the edges of a group use the same weights. Weights,
+inputs and potentials are dicts, with a key for each group and the key `UNARY` for the nodes.
 """
 
 import contextlib
@@ -50,7 +49,7 @@ from latentsp.graphs.graph import UNARY, Graph
 from latentsp.io.estimators import upgrade
 from latentsp.learning.predict import predict, predict_marginals
 
-GraphsAndInputs = tuple[list[Graph], list[Inputs]]  # one of each for each example
+GraphsAndInputs = tuple[list[Graph], list[Inputs]]  # each example's graph and its dict of features
 
 SHARED_DOCS = """
     Parameters that every estimator has:
@@ -105,7 +104,7 @@ class BaseCRF(BaseEstimator):
     norm: float = 2
     temperature: float = 1.0
     task_loss: Any = None
-    counting: str | None = None
+    counting: str | None = None  # the entropies' weights in message passing, such as "bethe"
     states_per_label: int = 1
     class_weight: Any = None
     max_steps: int = 500
@@ -137,6 +136,7 @@ class BaseCRF(BaseEstimator):
 
     @property
     def _space(self) -> StateSpace:
+        """Converts arrays over the classes to arrays over the hidden states, and back."""
         return StateSpace(self._classes, self.states_per_label_, self.temperature_)
 
     @property
@@ -146,7 +146,10 @@ class BaseCRF(BaseEstimator):
     # A subclass describes its examples and its model by overriding these methods.
 
     def _listed(self, X: Any) -> ListedX:
-        """Check X, which may be an iterator, and return a list of examples or a `FeatureTable`."""
+        """Check X, which may be an iterator, and return it in the form that other methods take.
+
+        That form, `ListedX`, is a list of examples, or a `FeatureTable` if each example is one row.
+        """
         raise NotImplementedError
 
     def _node_features(self, X: list) -> list[GivenRows]:
@@ -154,7 +157,10 @@ class BaseCRF(BaseEstimator):
         return X
 
     def _read(self, X: ListedX, *, is_first: bool = False, grow: bool = False) -> FeatureRows:
-        """Stack the node features. `is_first` forgets earlier features; `grow` adds new names."""
+        """Stack all the examples' node features in one matrix, which records where each starts.
+
+        `is_first` forgets the features of earlier fits, and `grow` adds new feature names.
+        """
         features = X if isinstance(X, FeatureTable) else self._node_features(X)
         return read_features(self, features, is_first, grow)
 
@@ -167,7 +173,11 @@ class BaseCRF(BaseEstimator):
         return as_label_list(labels)
 
     def _read_labels(self, X: ListedX, y: Any, is_training: bool) -> list[ExampleLabels]:
-        """Check y. Each example gets a list of labels, a set of tags, `Shares` or `Votes`."""
+        """Check y, and give each example a list of labels or one of three weaker forms.
+
+        Those are tags, the set of the classes that occur in it; `Shares`, bounds on the fraction of
+        its variables in each class; and `Votes`, a list of labels from each of several sources.
+        """
         return read_labels(y, len(X), functools.partial(self._flat_labels, X))
 
     def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
@@ -203,6 +213,7 @@ class BaseCRF(BaseEstimator):
         self.counting_ = self._joint_counting = copy.deepcopy(self.counting)
 
     def _find_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
+        """Set `classes_` to all that the labels name, and the `extra_classes`."""
         self.classes_ = find_classes(labels, extra_classes)
 
     def _add_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
@@ -211,7 +222,10 @@ class BaseCRF(BaseEstimator):
     def _apply_constraints(
         self, labels: list[EncodedLabels], masks: list[np.ndarray], is_first: bool
     ) -> list[EncodedLabels]:
-        """Choose `_constraints` from the masks of allowed classes. Returns the labels to fit."""
+        """Choose `_constraints`, given each example's (variables, classes) allowed classes.
+
+        Returns the labels to fit: for each example a mask of states, log-likelihoods or `Shares`.
+        """
         return labels
 
     def _refuse_unlearnable(self, masks: list[np.ndarray]) -> None:
@@ -250,7 +264,10 @@ class BaseCRF(BaseEstimator):
         return None
 
     def _training_setup(self, X: ListedX, rows: FeatureRows, targets: Targets) -> TrainingSetup:
-        """The model and the data set to train on, with one graph for each example."""
+        """The model and the data set to train on, with one graph for each example.
+
+        `targets` holds the encoded labels, the sample weights, the `_offset` and any class shares.
+        """
         graphs, inputs = self._examples(X, rows, is_training=True)
         inputs = self._with_contrast(graphs, inputs, targets.weights)
         zeros = self._zero_params(graphs[0], inputs[0])
@@ -260,6 +277,7 @@ class BaseCRF(BaseEstimator):
             graphs, inputs = preparation.without_edges(graphs, inputs)
         if "ends" in self._constraints():
             inputs = linear.with_end_flags(inputs, rows)
+        # A small data set is padded to reuse a compiled program. This size tells what that costs.
         max_unary_entries = max(self._variable_counts(rows)) * self._num_states
         data = preparation.padded_training_set(graphs, inputs, targets, max_unary_entries)
         return TrainingSetup(self._model, data, zeros, edge_features, fixed_edges=fixed_edges)
@@ -316,7 +334,7 @@ class BaseCRF(BaseEstimator):
             raise ValueError("X has no examples")
         rows = self._read(X, is_first=is_first, grow=True)
         labels = self._read_labels(X, y, is_training=True)
-        weights = np.asarray(check_weights(sample_weight, len(X)))
+        weights = np.asarray(check_weights(sample_weight, len(X)))  # None gives ones.
         if not weights.any():
             raise ValueError("every sample weight is zero, so there is nothing to learn")
 
@@ -325,7 +343,7 @@ class BaseCRF(BaseEstimator):
         self.params_: Weights = trained.params
         self.n_iter_, self.objective_ = len(trained.objective) - 1, trained.objective
         self.status_, self.sources_ = trained.status, trained.sources
-        trained.report()
+        trained.report()  # This raises for bad input, and warns of any other failure.
 
     def _targets_and_costs(
         self,
@@ -336,7 +354,7 @@ class BaseCRF(BaseEstimator):
         classes: Sequence,
     ) -> tuple[Targets, np.ndarray | None]:
         """Set the classes, encode the labels, and find the task loss's costs, if there is one."""
-        intervals = read_class_shares(self.class_shares)
+        intervals = read_class_shares(self.class_shares)  # class -> its (lowest, highest) share
         if intervals and self.states_per_label_ > 1:
             raise ValueError("class_shares needs states_per_label=1")
         set_classes = self._find_classes if is_first else self._add_classes
@@ -345,10 +363,12 @@ class BaseCRF(BaseEstimator):
         space, sizes = self._space, self._variable_counts(rows)
         constrain = functools.partial(self._apply_constraints, is_first=is_first)
         targets = preparation.encode_targets(labels, sizes, weights, intervals, space, constrain)
-        masks = list(map(space.likeliest_classes, targets.labels))
-        # Bounds on how often a class occurs can teach it, and so can a later batch.
+        masks = list(map(space.likeliest_classes, targets.labels))  # (variables, classes) each
+        # A class that no label names can still be learned from bounds on how often it occurs
+        # (`class_shares`, tags or `Shares`), or from a later batch of `partial_fit`.
         may_be_taught = intervals or classes or any(map(is_example_level, labels))
-        # With a single class the masks cannot tell known from unknown, so count in the labels.
+        # With a single class the masks cannot tell known from unknown, so count in the labels. If
+        # over half are known, the data are taken really to have one class.
         known = (len(given) - given.count(None) for given in labels if isinstance(given, list))
         is_one_known_class = len(self._classes) == 1 and 2 * sum(known) > sum(sizes)
         if is_first and not may_be_taught and not is_one_known_class:
@@ -391,6 +411,7 @@ class BaseCRF(BaseEstimator):
             progress=self.progress,
             random_state=self.random_state,
         )
+        # `votes.examples` lists the examples that have `Votes`, and `votes.sources` who voted.
         votes = VoteMatrix.of(labels, self._classes.tolist(), self._variable_counts(rows))
         if is_partial and votes.examples:
             raise ValueError("partial_fit cannot take Votes; give it the labels of predict_labels")
@@ -408,6 +429,7 @@ class BaseCRF(BaseEstimator):
     # Prediction.
 
     def _listed_for_prediction(self, X: Any) -> ListedX:
+        """Check that the estimator is fitted, and check X as `_listed` does."""
         check_is_fitted(self)
         return self._listed(X)
 
@@ -443,16 +465,19 @@ class BaseCRF(BaseEstimator):
         """For each example, its best states if `joint`, or its (variables, states) marginals."""
         graphs, inputs = self._examples(X, rows, is_training=False)
         inputs = self._with_contrast(graphs, inputs)
-        inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]  # for training only
+        # The model expects the `_offset` of training, which must be zero in prediction.
+        inputs = [x | {"offset": np.zeros(self._num_states)} for x in inputs]
         params = dict(self.params_)
         if forbidden_scores is not None:
             params["forbidden"] = forbidden_scores
+        # A tag scheme such as BIO limits the first and last tags, so flag those positions.
         if "ends" in (constraints := self._constraints()):
             inputs, params["ends"] = linear.with_end_flags(inputs, rows), constraints["ends"]
         query: Callable = functools.partial(predict_marginals, counting=self.counting_)
         if joint:
             query = functools.partial(predict, joint=True, counting=self._joint_counting)
         solve = functools.partial(query, self._model, params, temperature=self.temperature_)
+        # This calls `solve` on the examples, padding chains so that they reuse compiled programs.
         return prediction.solve_padded(solve, graphs, inputs, evidence)
 
     def _infer(
@@ -557,7 +582,7 @@ class BaseCRF(BaseEstimator):
     def strongest_features(self, count: int = 10) -> list[tuple[Any, Any, float]]:
         """(feature, label, weight) for the `count` weights of largest magnitude."""
         check_is_fitted(self)
-        features = list(self.vocabulary_ or range(self.n_features_in_))
+        features = list(self.vocabulary_ or range(self.n_features_in_))  # names, or column numbers
         return linear.strongest(self.params_[UNARY], count, features, self._state_names())
 
     def _transitions(self) -> np.ndarray:

@@ -1,7 +1,8 @@
 """`BayesianNetwork`, which learns conditional probability tables from a frame with missing cells.
 
 Inside, a frame is a (rows, variables) array of *codes*: the index of each cell's state, or -1 if
-the cell is missing.
+the cell is missing. A `Network` holds three dicts by variable: its states, its parents and its
+conditional probability table.
 """
 
 import numbers
@@ -125,7 +126,7 @@ class BayesianNetwork(BaseEstimator):
                     f"states, as hidden={{{name!r}: 2}}"
                 )
         states = {name: states[name] for name in parents}  # `Network` needs both in one order.
-        check_size(states, parents)
+        check_size(states, parents)  # This raises if the tables would be too large.
         tables = {
             name: np.ones([len(states[variable]) for variable in (*parents[name], name)])
             for name in parents
@@ -151,12 +152,13 @@ class BayesianNetwork(BaseEstimator):
             raise ValueError(f"tolerance must be 0 or more; got {self.tolerance!r}")
         max_rounds, frame = check_count("max_steps", self.max_steps, 1), frames.as_frame(frame)
         network, weights = self._structure(frame), check_weights(sample_weight, len(frame))
+        # Identical rows are merged, with their weights summed, so that EM solves each only once.
         rows = DistinctRows(network, frames.to_codes(frame, network.states), np.asarray(weights))
         rng = check_random_state(self.random_state)
         run = fit_by_em(rows, self.prior, self.tolerance, max_rounds, rng)
         self.objective_, self.n_iter_ = np.array(run.objective), len(run.objective)
         self._set_network(run.network)
-        self.status_ = Status(run.inference_status)
+        self.status_ = Status(run.inference_status)  # that of the last E step
         if self.status_ != Status.OK:
             warn(
                 "fit: did not converge: loopy belief propagation failed on some rows", StatusWarning
@@ -209,15 +211,17 @@ class BayesianNetwork(BaseEstimator):
         frames.check_names([variable, *given.columns], self._network.states)
         # The tables of variables that are not ancestors of these sum to 1, and can be left out.
         network = self._network.ancestors_of([variable, *given.columns])
-        layout = network.layout()  # the network as a factor graph
+        layout = network.layout()  # a factor graph, whose potentials are the log-probabilities
         (codes,) = frames.to_codes(given, network.states)
+        # Its status is handled below: impossible evidence raises, and `report` warns of the rest.
         result = estimate_without_warning(
             layout.graph, layout.potentials(network.logs), codes, seconds
         )
         if result.status == Status.INFEASIBLE:
             raise ValueError(f"the evidence {dict(evidence)} is impossible: its probability is 0")
         report(result.status, "query")
-        # The marginals are padded to the most states of any variable, and `zip` drops the padding.
+        # `UNARY` selects the (variables, states) marginals. They are padded to the most states of
+        # any variable, and `zip` drops the padding.
         marginals = result.marginals[UNARY][list(network.states).index(variable)]
         return dict(zip(network.states[variable], marginals.tolist(), strict=False))
 
@@ -226,11 +230,11 @@ class BayesianNetwork(BaseEstimator):
         network = self._network
         rows = DistinctRows(network, frames.to_codes(frame, network.states), np.ones(len(frame)))
         expected = rows.e_step(network)
-        log_likelihoods = expected.log_likelihoods[rows.inverse]
+        log_likelihoods = expected.log_likelihoods[rows.inverse]  # from distinct rows to all rows
         if log_likelihoods.min() == -np.inf:
             label = frame.index.tolist()[log_likelihoods.argmin()]
             raise ValueError(f"row {label!r} is impossible: its known cells have probability 0")
-        report(expected.status, "score")
+        report(expected.status, "score")  # This warns if inference failed.
         return rows, log_likelihoods
 
     def score(self, frame: Any, y: None = None, sample_weight: Any = None) -> float:
@@ -252,8 +256,9 @@ class BayesianNetwork(BaseEstimator):
         rows, _ = self._log_likelihoods(frame)  # This also refuses impossible rows.
         codes, is_incomplete = rows.codes.copy(), ~rows.is_complete
         if is_incomplete.any():
-            # Each row is an example with the same potentials, whose evidence is its known cells.
-            # Given no inputs, the model `linear` returns its weights as the potentials.
+            # Each row is an example on the factor graph `rows.layout`, with its known cells as
+            # evidence. Given no inputs, the model `linear` returns its weights as the potentials.
+            # `rows.counting` selects loopy belief propagation if exact inference is too costly.
             evidence = list(codes[is_incomplete])
             potentials = rows.layout.potentials(as_array(rows.network.logs, float))
             data = dataset(rows.layout.graph, weights=np.ones(len(evidence)))
@@ -270,7 +275,7 @@ class BayesianNetwork(BaseEstimator):
         codes, scopes = np.zeros((count, len(network.states)), np.int32), network.scopes()
         # Draw each variable after its parents, by inverting its conditional distribution function.
         for name in ancestral_order(network.parents):
-            *parents, child = scopes[name]  # These are columns of `codes`.
+            *parents, child = scopes[name]  # the columns of `codes` for its table's axes
             cumulative = network.tables[name].cumsum(-1)[*codes[:, parents].T]
             draws = rng.random((count, 1)) * cumulative[..., -1:]
             codes[:, child] = (draws >= cumulative).sum(1)

@@ -1,12 +1,9 @@
 """`ChainCRF`, which labels each position of a sequence.
 
 A tag scheme, such as BIO, says which tags may follow one another, and which may begin or end a
-sequence. Its rules become scores of -inf, in training and in prediction.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
-
-The *clamped problem* is inference given an example's labels, and the *free problem* is inference
-without them.
+sequence. Its rules become scores of -inf, in training and in prediction. Each class is split into
+`states_per_label` hidden states. In place of its labels, a sequence may have a set of the tags that
+occur in it, or `Shares`, which bound the fraction of its positions in each class.
 """
 
 from dataclasses import dataclass
@@ -37,7 +34,9 @@ from latentsp.graphs.sequence import sequence
 from latentsp.model.evidence import as_label, is_plain
 from latentsp.queries.sample import k_best
 
-MAX_ALL_PAIRS = 2_000_000  # Beyond this many weights, L-BFGS has memory for little history.
+# By default, sparse features get a weight for every pair of a feature and a state only up to this
+# many pairs. Beyond that, L-BFGS has memory for little history.
+MAX_ALL_PAIRS = 2_000_000
 # `partial_fit` takes each past use of a weight to have added this much curvature to the loss. A
 # larger value forgets earlier batches more slowly, and learns less from a new one.
 CURVATURE_PER_USE = 0.01
@@ -69,14 +68,16 @@ class ChainCRF(SequenceCRF):
     all_pairs: bool | None = None
     scheme: str | None = "auto"
 
-    _prefers_joint = True
+    _prefers_joint = True  # `predict` defaults to the best whole tagging.
     # Whether the classes look like a tag scheme, but the weights were trained without its rules.
     _breaks_scheme = False
+
+    # From here to `partial_fit`, the methods override hooks that the base classes call in `fit`.
 
     def _add_classes(self, labels: list[ExampleLabels], extra_classes: list) -> None:
         """Add the new classes of a warm start or of `partial_fit`, with zero weights."""
         old_index = {c: k for k, c in enumerate(self.classes_.tolist())}
-        self._find_classes(labels, [*old_index, *extra_classes])
+        self._find_classes(labels, [*old_index, *extra_classes])  # This sets `classes_`.
         per_label = self.states_per_label_
         if len(self.params_["bias"]) != len(old_index) * per_label:
             return  # `states_per_label` has changed, for which training raises an error.
@@ -95,7 +96,7 @@ class ChainCRF(SequenceCRF):
         # Once a batch has broken the scheme that its classes look like, "auto" stays at None.
         was_broken = not is_first and self._breaks_scheme
         option = None if self.scheme == "auto" and was_broken else self.scheme
-        self.scheme_ = schemes.chosen(option, self.classes_, masks)
+        self.scheme_ = schemes.chosen(option, self.classes_, masks)  # None if no scheme applies
         self._breaks_scheme = self.scheme_ is None and bool(schemes.recognised(self.classes_))
         # BIO has no tag for an entity's end. If only entities are tagged, and `class_shares` says
         # how common "O" is, the unknown token after an entity must be kept from continuing it.
@@ -103,7 +104,7 @@ class ChainCRF(SequenceCRF):
             self.scheme_ == "BIO"
             and self.class_shares is not None
             and self.states_per_label_ == 1
-            and all(map(is_plain, labels))  # They are all masks, and none is soft or `Shares`.
+            and all(map(is_plain, labels))  # They are all masks, not probabilities or `Shares`.
             and schemes.marks_only_entities(self.classes_, masks)
         ):
             return schemes.with_closed_entities(self.classes_, masks)
@@ -114,10 +115,16 @@ class ChainCRF(SequenceCRF):
         if self.scheme_ is None:
             return {}
         rules, per_state = schemes.Rules.of(self.scheme_, self.classes_), self._space.per_state
+        # `rules.pairs` is (tag, next tag), and `rules.ends` is (first or last, tag). `per_state`
+        # repeats each class's scores for its hidden states, along the given axes.
         return {"forbidden": per_state(rules.pairs, (0, 1)), "ends": per_state(rules.ends, [1])}
 
     def _refuse_unlearnable(self, masks: list[np.ndarray]) -> None:
-        """Also refuse labels that tag only entities, from which "O" could not be learned."""
+        """Raise if most labels are unknown and none names some class, such as the tag "O".
+
+        `masks` has each example's allowed classes. If only entities are tagged, "O" is not even
+        among `classes_`, so its absence is checked here.
+        """
         lacks_outside_tag = (
             self.scheme is not None
             and "O" not in self.classes_.tolist()
@@ -135,8 +142,11 @@ class ChainCRF(SequenceCRF):
             all_pairs = is_small or not sparse.issparse(rows.matrix)
         if all_pairs:
             return None
+        # `as_label` gives every form of label the methods `_bounds`, its `Shares` or None, and
+        # `_likeliest`, a (positions, states) mask of the states that it favours.
         labels = list(map(as_label, targets.labels))
         # Find the states whose frequency is bounded, in the whole training set or in an example.
+        # Such a bound bears on every position, so these states count as seen with every feature.
         is_bounded = np.zeros(self._num_states, bool)
         for bounds in [targets.shares, *(label._bounds() for label in labels)]:
             if bounds is not None:
@@ -144,10 +154,11 @@ class ChainCRF(SequenceCRF):
         return seen_together(rows.matrix, [label._likeliest() for label in labels], is_bounded)
 
     def _spare_states(self, rows: FeatureRows) -> int:
-        """Add unused states until their number, with the separator state, is a multiple of 8.
+        """How many unused states to add in training, to make the total a multiple of 8.
 
-        Folds that lack a rare label then reuse one compiled program. Nothing is added to a few
-        states or to a large training set, where the padding would cost more than it saves.
+        The total includes one state that separates sequences, which are trained end to end. Folds
+        that lack a rare label then reuse one compiled program. Nothing is added to a few states, or
+        where a training step is so much work that padding would cost more than compiling.
         """
         states, num_rows = self._num_states, int(rows.starts[-1])
         if states < STATE_MULTIPLE or WORK_PER_STATE * num_rows * states > MAX_PADDED_WORK:
@@ -172,7 +183,7 @@ class ChainCRF(SequenceCRF):
         curvature = CURVATURE_PER_USE * past_uses / self.temperature_
         return {
             "bias": curvature[0],
-            "edges": curvature[0] / self._num_states,
+            "edges": curvature[0] / self._num_states,  # Each bias has this many edge weights.
             UNARY: curvature[1:, None],
         }
 
@@ -202,7 +213,7 @@ class ChainCRF(SequenceCRF):
             )
         classes = [] if classes is None else as_label_list(list(by_position(classes)))
         is_first = not hasattr(self, "params_")
-        with restored_on_failure(self):
+        with restored_on_failure(self):  # If this batch raises, the last fit stays.
             self._fit(X, y, sample_weight, is_first, is_partial=not is_first, classes=classes)
         return self
 
@@ -212,7 +223,11 @@ class ChainCRF(SequenceCRF):
         evidence: list[EncodedLabels] | None,
         forbidden_scores: np.ndarray | None,
     ) -> ChainScores:
-        """The sequences' unary and transition scores in NumPy, with every constraint added."""
+        """The sequences' unary and transition scores in NumPy, with every constraint added.
+
+        `rows` stacks the features of all the positions. `evidence` has each sequence's known
+        labels, and `forbidden_scores` is (states, states), with -inf for a forbidden pair.
+        """
         if evidence is not None and any(map(is_example_level, evidence)):
             raise ValueError("this needs a label or None for each position, not tags or Shares")
         with np.errstate(over="ignore", invalid="ignore"):
@@ -220,6 +235,7 @@ class ChainCRF(SequenceCRF):
         if not np.isfinite(unary).all():
             raise ValueError("the features are so large that their scores overflow")
         if evidence is not None:
+            # Known labels add -inf to the states that they rule out, or a log-likelihood.
             unary = unary + stacked_scores(evidence).astype(unary.dtype)
         transitions = self.params_["edges"].astype(float)
         if forbidden_scores is not None:
@@ -237,8 +253,9 @@ class ChainCRF(SequenceCRF):
         forbidden_scores: np.ndarray | None,
         joint: bool,
     ) -> list[np.ndarray]:
-        """Each example's best states or marginals: in NumPy if possible, which compiles nothing."""
-        # NumPy serves where the answer is plain Viterbi or forward-backward, with no `Shares`.
+        """Each example's best states if `joint`, or its marginals. `BaseCRF` predicts by this."""
+        # NumPy compiles nothing, so use it where the answer is plain Viterbi or forward-backward.
+        # Tags, `Shares` and counting numbers that are inexact on a chain need the general solver.
         is_exact = joint or (self.temperature_ > 0 and self.counting_ in EXACT_ON_CHAINS)
         if not is_exact or any(map(is_example_level, evidence or ())):
             return super()._solve(X, rows, evidence, forbidden_scores, joint)
@@ -249,7 +266,7 @@ class ChainCRF(SequenceCRF):
             answers = self._at_temperature(chains).marginals().astype(chains.unary.dtype)
             is_feasible = bool(answers.any(1).all())  # An infeasible sequence has marginals of 0.
         if not is_feasible:
-            report(flag(True, Status.INFEASIBLE), "predict")
+            report(flag(True, Status.INFEASIBLE), "predict")  # This issues a `StatusWarning`.
         return rows.split(answers)
 
     def _at_temperature(self, chains: ChainScores) -> ChainScores:
@@ -261,6 +278,7 @@ class ChainCRF(SequenceCRF):
         return ChainScores(unary, chains.transitions / temperature, chains.starts)
 
     def _log_partitions(self, chains: ChainScores) -> np.ndarray:
+        """(sequences,) ln Z of each sequence."""
         return self._at_temperature(chains).totals()
 
     def probability(
@@ -283,7 +301,7 @@ class ChainCRF(SequenceCRF):
         if not X:
             return np.zeros(0)
         rows, forbidden_scores = self._read(X), self._forbidden_scores(forbidden)
-        evidence = self._evidence(X, rows, y, "y")
+        evidence = self._evidence(X, rows, y, "y")  # y, encoded; errors call it "y"
         # These are ln Z over the taggings that agree with y, and ln Z over all taggings.
         clamped = self._log_partitions(self._chain_scores(rows, evidence, forbidden_scores))
         free = self._log_partitions(self._chain_scores(rows, None, forbidden_scores))
@@ -331,8 +349,10 @@ def _k_best_paths(
     length = len(unary)
     # Padding to a power of two lets sequences of similar length reuse one compiled program.
     padded_length = power_of_two(max(length, SHORTEST_CHAIN))
+    # `sequence` builds a chain over the True positions of a mask, and ignores the padding.
     graph = sequence(np.arange(padded_length) < length, len(transitions))
     best = k_best(graph, {UNARY: resize(unary, [padded_length]), "edges": transitions}, k=k)
+    # If fewer than k paths are feasible, the remaining results score -inf.
     paths = np.asarray(best.labels)[np.asarray(best.score) > -np.inf, :length]
     # The scores are summed again in float64, the precision of the ln Z that they are compared with.
     scores = unary[np.arange(length), paths].sum(1, float)

@@ -23,8 +23,9 @@ from latentsp.learning.models import product
 
 NUM_ADDED_FEATURES = 2  # Every edge gets the constant 1 and the similarity of its ends.
 SIMILARITY = 1  # the column of the similarity among an edge's features
-# Where labels are strokes, edges get a fixed score for agreeing. This is that score between nodes
-# with equal features, times the number of edges per variable. It was chosen on horses and MSRC-21.
+# Where labels are strokes (scribbles on an image), edges get a fixed score for agreeing. This is
+# that score between nodes with equal features, times the number of edges per variable. It was
+# chosen on two data sets for image segmentation, horses and MSRC-21.
 STROKE_SMOOTHING = 4.0
 
 
@@ -32,7 +33,10 @@ def potts_model(params: Weights, x: Inputs) -> dict:
     """Potentials in which an edge has one score, for agreeing, that is linear in its features.
 
     The similarity of the edge's ends is added to that score, so even zero weights smooth labels.
+    `x` has the node features under `UNARY`, an "offset" for the unary scores, and each group's
+    (edges, features). `params["forbidden"]`, if present, has -inf for forbidden pairs of states.
     """
+    # Given no weights for edges, `pairwise_model` computes only the unary scores.
     potentials = pairwise_model({name: params[name] for name in (UNARY, "bias")}, x)
     for group in sorted(x.keys() - {UNARY, "offset"}):
         agreement = product(x[group], params[group]) + x[group][:, SIMILARITY]
@@ -58,7 +62,7 @@ def _contrast_scales(graphs: list[Graph], inputs: list[Inputs], weights: np.ndar
     """
     totals, num_edges = np.zeros(inputs[0][UNARY].shape[1]), 0.0
     for graph, x, weight in zip(graphs, inputs, weights.tolist(), strict=True):
-        for edges in graph.scopes.values():
+        for edges in graph.scopes.values():  # each group's (edges, 2) node indices
             totals += weight * _squared_differences(x[UNARY], edges).sum(0)
             num_edges += weight * len(edges)
     return np.where(totals > 0, totals * np.count_nonzero(totals) / (num_edges or 1), np.inf)
@@ -79,11 +83,15 @@ def _with_similarity(graph: Graph, x: Inputs, scales: np.ndarray) -> Inputs:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ContrastCRF(BaseCRF):
-    """A CRF whose edges see how similar their ends are, and have full tables or Potts scores."""
+    """A CRF whose edges see how similar their ends are, and have full tables or Potts scores.
+
+    Apart from `_is_potts` and `_has_contrast`, its methods override hooks that `BaseCRF` calls.
+    """
 
     pairwise: str = "tables"
 
     def _record_settings(self) -> None:
+        """At the start of `fit`, copy the parameters that prediction will read."""
         super()._record_settings()
         if self.pairwise not in ("tables", "potts"):
             raise ValueError(f'pairwise must be "tables" or "potts"; got {self.pairwise!r}')
@@ -100,6 +108,7 @@ class ContrastCRF(BaseCRF):
 
     @property
     def _model(self) -> ModelFunction:
+        """The function from the weights and one example's inputs to its potentials."""
         return potts_model if self._is_potts else pairwise_model
 
     def _with_contrast(
@@ -135,6 +144,7 @@ class ContrastCRF(BaseCRF):
         return inputs
 
     def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
+        """Zero weights: for each group, (edge features, states, states) or (edge features,)."""
         params = super()._zero_params(graph, inputs)
         if self._is_potts:  # Each edge feature has one weight in place of a table.
             params |= {group: params[group][:, 0, 0] for group in graph.groups}
@@ -143,7 +153,11 @@ class ContrastCRF(BaseCRF):
     def _fixed_edges(
         self, graphs: list[Graph], labels: list[EncodedLabels], zeros: Weights
     ) -> Weights | None:
-        """If the labels are strokes, which cannot teach the edges, make similar ends agree."""
+        """Fixed edge weights that make similar ends agree if the labels are strokes; else None.
+
+        Labelled neighbours on strokes nearly always agree, so trained weights would grow without
+        limit. `zeros` has the weights' shapes.
+        """
         if not (self._has_contrast and self.states_per_label_ == 1 and are_strokes(graphs, labels)):
             return None
         num_variables = sum(graph.num_variables for graph in graphs)

@@ -25,7 +25,7 @@ class ChainScores(NamedTuple):
         Yields:
             For each batch: the (batch,) indices of its sequences; their (positions, batch) rows of
             `unary`, with -1 past a sequence's end; and their (positions, states, batch) forward
-            scores α, which mean nothing past that end.
+            scores ln α, which mean nothing past that end.
         """
         lengths, transitions = np.diff(self.starts), self.transitions[:, :, None]
         batch_size = max(MAX_BATCH_ENTRIES // transitions.size, 1)

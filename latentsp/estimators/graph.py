@@ -1,7 +1,8 @@
 """`GraphCRF`, which labels the nodes of any graphs, and `GridCRF`, which labels pixels.
 
 A group is a set of edges that use the same weights. `GraphCRF` has one, called "edges". `GridCRF`
-has one for each direction, such as "horizontal".
+has one for each direction, such as "horizontal". The private methods of both classes override hooks
+that their base classes call when they fit and predict.
 """
 
 import math
@@ -28,6 +29,7 @@ GridExample = Any  # an image, or (image, {direction: edge features})
 
 
 def list_graph_examples(X: Any) -> list[GraphExample]:
+    """Check X, and list its examples as tuples. `by_position` makes each one indexable."""
     examples = list(map(by_position, list_examples(X)))
     for index, example in enumerate(examples):
         if not isinstance(example, tuple | list) or len(example) not in (2, 3):
@@ -44,7 +46,7 @@ def pairwise_graph(index: int, num_nodes: int, edges: ArrayLike, num_states: int
         graph = factor_graph(np.full(num_nodes, num_states), {"edges": edges})
     except ValueError as error:
         raise ValueError(f"example {index}: {error}") from None
-    if graph.groups["edges"].arity != 2:
+    if graph.groups["edges"].arity != 2:  # the number of variables in each factor
         raise ValueError(
             f"example {index}: edges must have shape (E, 2); got {np.shape(edges)}. Are they "
             "transposed?"
@@ -73,6 +75,7 @@ def read_edge_features(
     if not has_features.pop():
         return None
     width = expected_shape[0] if expected_shape else None
+    # Stacking checks the values and widths, and converts to float32. Then split by example again.
     matrices = stack_rows(given_edge_features(X), width=width, owner="an edge").split()
     for index, (matrix, graph) in enumerate(zip(matrices, graphs, strict=True)):
         if not isinstance(matrix, np.ndarray) or len(matrix) != graph.groups["edges"].size:
@@ -83,7 +86,7 @@ def read_edge_features(
 
 
 def symmetric_model(params: Weights, x: Inputs) -> dict:
-    """`pairwise_model` with symmetric tables, so that the direction of an edge does not matter."""
+    """The usual linear potentials, with symmetric tables so that an edge has no direction."""
     return pairwise_model(params | {"edges": (params["edges"] + params["edges"].mT) / 2}, x)
 
 
@@ -110,6 +113,7 @@ class GraphCRF(ContrastCRF):
     symmetric: bool = False
 
     def _record_settings(self) -> None:
+        """At the start of `fit`, copy the parameters that prediction will read."""
         super()._record_settings()
         self.symmetric_ = self.symmetric
 
@@ -120,12 +124,15 @@ class GraphCRF(ContrastCRF):
 
     @property
     def _model(self) -> ModelFunction:
+        """The function from weights and features to potentials. Potts is symmetric already."""
         return symmetric_model if self.symmetric_ and not self._is_potts else super()._model
 
     def _listed(self, X: Any) -> list[GraphExample]:
+        """Check X, and return the list that the other hooks get as X."""
         return list_graph_examples(X)
 
     def _node_features(self, X: list[GraphExample]) -> list[GivenRows]:
+        """Each example's node features, which the base class stacks into `rows`."""
         return [example[0] for example in X]
 
     def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
@@ -134,8 +141,10 @@ class GraphCRF(ContrastCRF):
             pairwise_graph(index, size, X[index][1], self._num_states)
             for index, size in enumerate(rows.sizes)
         ]
+        # Frames of edge features must keep the columns of training.
         check_columns(self, "edge features", given_edge_features(X), is_training)
-        # Trained tables are (*edge features, states, states). `_with_contrast` checks Potts edges.
+        # Trained tables are (*edge features, states, states), which gives the shape to expect. For
+        # Potts edges, the base class checks the number of features when it adds the similarity.
         has_trained_tables = not (is_training or self._is_potts)
         expected_shape = self.params_["edges"].shape[:-2] if has_trained_tables else None
         edge_features = read_edge_features(X, graphs, expected_shape)
@@ -159,7 +168,10 @@ def _grid_shape(example: GridExample) -> tuple[int, ...]:
 
 
 def _flatten_grid_labels(labels: Any, shape: tuple[int, ...]) -> list[VariableLabel]:
-    """Flatten labels of this shape, one axis at a time. NumPy would take a tuple for an axis."""
+    """Flatten labels of this shape, one axis at a time.
+
+    A label may itself be a tuple, which NumPy would mistake for one more axis.
+    """
     items = [labels]
     for size in shape:
         rows = list(map(by_position, items))
@@ -177,14 +189,14 @@ def _grid_edge_features(index: int, graph: Graph, example: GridExample) -> dict[
         if name not in graph.groups:
             raise ValueError(f"example {index}: {name!r} is not one of {list(graph.groups)}")
         # The first ends of one direction's edges form a smaller grid, such as (height, width - 1).
-        first_ends = graph.scopes[name][:, 0]
+        first_ends = graph.scopes[name][:, 0]  # `scopes` has the (edges, 2) pixel indices.
         edges_shape = tuple(len(np.unique(axis)) for axis in np.unravel_index(first_ends, shape))
         values = np.asanyarray(given)
         if values.shape[: len(edges_shape)] != edges_shape:
             raise ValueError(
                 f"example {index}: the {name!r} edges have shape {edges_shape}; got {values.shape}"
             )
-        matrices[name] = stack_rows([values.reshape(len(first_ends), -1)]).matrix
+        matrices[name] = stack_rows([values.reshape(len(first_ends), -1)]).matrix  # checked float32
     return matrices
 
 
@@ -212,10 +224,12 @@ class GridCRF(ContrastCRF):
     neighbours: int = 4
 
     def _record_settings(self) -> None:
+        """At the start of `fit`, copy the parameters that prediction will read."""
         super()._record_settings()
         self.neighbours_ = self.neighbours
 
     def _listed(self, X: Any) -> list[GridExample]:
+        """Check X, and return the list that the other hooks get as X."""
         return list_examples(X)
 
     def _node_features(self, X: list[GridExample]) -> list[GivenRows]:
@@ -230,6 +244,7 @@ class GridCRF(ContrastCRF):
         return [np.asanyarray(image).reshape(math.prod(_grid_shape(image)), -1) for image in images]
 
     def _flat_labels(self, X: ListedX, index: int, labels: Any) -> list[VariableLabel]:
+        """The labels of image `index` as a list with one for each pixel, in row-major order."""
         return _flatten_grid_labels(labels, _grid_shape(X[index]))
 
     def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
@@ -250,7 +265,7 @@ class GridCRF(ContrastCRF):
         `known`, `forbidden` and `joint` are as for `ChainCRF.predict`.
         """
         X = self._listed_for_prediction(X)
-        labellings = self._predict_indices(X, known, forbidden, joint)
+        labellings = self._predict_indices(X, known, forbidden, joint)  # flat class indices
         return [
             self.classes_[indices].reshape(_grid_shape(example))
             for indices, example in zip(labellings, X, strict=True)

@@ -52,7 +52,11 @@ def _block_diagonal(class_tables: HostOrDevice, fill: float) -> Array:
 
 
 def hidden_model(params: Weights, x: Inputs) -> dict:
-    """`pairwise_model` with a table for each class's states, and no edge between two classes."""
+    """One example's linear potentials, in which no edge may join states of different classes.
+
+    `params["edges"]` is (..., classes, S, S), for S states in each class. `pairwise_model` takes
+    tables over all the states, and adds "forbidden" to each of them.
+    """
     class_tables = params["edges"]
     forbidden = _block_diagonal(jnp.zeros(class_tables.shape[-3:]), -jnp.inf)
     tables = _block_diagonal(class_tables, 0)
@@ -82,16 +86,18 @@ def _is_table(X: Any) -> bool:
 
 
 def _has_graphs(X: ListedX) -> bool:
+    """Whether a checked X holds graphs. A `FeatureTable` has one row for each example instead."""
     return not isinstance(X, FeatureTable) and _is_graph(X[0])
 
 
 def _read_example_classes(y: Any) -> list[VariableLabel]:
     """One label for each example. As in scikit-learn, an array of floats must look like classes."""
-    y = by_position(y)
+    y = by_position(y)  # A Series becomes an array or a list, and an iterator a list.
     if not isinstance(y, list | tuple | np.ma.MaskedArray | Mapping | set):
         y = column_or_1d(np.asarray(y), warn=True)
         if y.dtype.kind == "f":
             check_classification_targets(y[np.isfinite(y)])
+    # `Votes` holds the labels that several noisy sources gave to one example.
     if isinstance(y, list | tuple | np.ndarray) and any(isinstance(label, Votes) for label in y):
         raise ValueError("HiddenCRF cannot take Votes; give each example a dict of probabilities")
     return as_label_list(y)
@@ -113,8 +119,12 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
     states_per_label: int = 3
 
+    # The private methods override hooks that `BaseCRF` calls when it fits and predicts. Through
+    # `super()` they reach `SequenceCRF`, which handles examples that are sequences.
+
     @property
     def _model(self) -> ModelFunction:
+        """The function from the weights and one example's inputs to its potentials."""
         return hidden_model
 
     def __sklearn_tags__(self) -> Tags:
@@ -126,13 +136,15 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         """Check X, which holds graphs, sequences, or single rows (sequences of length 1)."""
         X = X if getattr(X, "ndim", 1) > 1 or hasattr(X, "columns") else by_position(X)
         if _is_table(X):
-            return FeatureTable.of(X)
+            return FeatureTable.of(X)  # This wraps a float32 matrix, or a list of dicts.
         return list_graph_examples(X) if len(X) and _is_graph(X[0]) else super()._listed(X)
 
     def _node_features(self, X: list) -> list[GivenRows]:
+        """Each example's rows of node features, as the user gave them."""
         return [example[0] for example in X] if _has_graphs(X) else X
 
     def _read(self, X: ListedX, *, is_first: bool = False, grow: bool = False) -> FeatureRows:
+        """Stack all the node features in one matrix, and refuse an example that has no rows."""
         rows = super()._read(X, is_first=is_first, grow=grow)
         if 0 in rows.sizes:
             raise ValueError(f"example {rows.sizes.index(0)} is empty, so it has no class")
@@ -149,9 +161,10 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         return [[label] + [None] * (size - 1) for label, size in zip(labels, sizes, strict=True)]
 
     def _offset(self, odds: np.ndarray) -> np.ndarray:
-        """Add no training offset for the class weights, and keep their `odds` for prediction.
+        """Return zeros, and keep the (classes,) `odds` from `class_weight` for prediction.
 
-        An offset would count once for each variable, but a class weight counts once per example.
+        Other estimators apply class weights by this offset to the unary scores in training. It
+        would count once for each variable, but here a class weight counts once per example.
         """
         self._odds = odds
         return np.zeros(self._num_states)
@@ -160,7 +173,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         """Skip the check for mostly unknown labels, since only first variables ever have one."""
 
     def _training_setup(self, X: ListedX, rows: FeatureRows, targets: Targets) -> TrainingSetup:
-        """Sequences are packed end to end for training, and graphs are trained on as they are."""
+        """The model and data set to train on. Only sequences are packed end to end on chains."""
         if targets.shares is not None:
             raise ValueError("HiddenCRF labels whole examples, and cannot take class_shares")
         if _has_graphs(X):
@@ -180,6 +193,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
         sizes, num_states = rows.sizes, self._num_states
         graphs = [pairwise_graph(i, size, X[i][1], num_states) for i, size in enumerate(sizes)]
+        # Edge features must keep the columns, and the number, that they had in training.
         check_columns(self, "edge features", given_edge_features(X), is_training)
         must_match_training = not is_training and len(X[0]) == 3
         expected_shape = self.params_["edges"].shape[:1] if must_match_training else None
@@ -191,10 +205,11 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         # nothing, but still makes its two ends take the same class.
         inputs = []
         for i, node_features in enumerate(rows.split()):
-            roots = np.flatnonzero(graphs[i].depth == 0)  # one variable of each component
+            # `depth` is the distance from the root of a search, and each component has one root.
+            roots = np.flatnonzero(graphs[i].depth == 0)
             links = np.stack([roots[:-1], roots[1:]], 1)
             if len(links):
-                edges = np.concatenate([graphs[i].scopes["edges"], links])
+                edges = np.concatenate([graphs[i].scopes["edges"], links])  # (edges, 2) indices
                 graphs[i] = pairwise_graph(i, sizes[i], edges, num_states)
             with_links = np.pad(edge_features[i], ((0, len(links)), (0, 0)))
             inputs.append({UNARY: node_features, "edges": with_links})
@@ -215,6 +230,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
     def predict_proba(self, X: Any) -> Any:  # type: ignore[override]
         """(examples, classes) probabilities for X, in the order of `classes_`."""
+        # Get (variables, classes) marginals, with no known labels and no forbidden pairs.
         marginals = self._infer(self._listed_for_prediction(X), None, None, joint=False)
         # All the variables of an example have the same class, so the first one speaks for them.
         of_first = np.reshape([example[0] for example in marginals], (-1, len(self.classes_)))
@@ -224,7 +240,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
     def predict(self, X: Any) -> Any:  # type: ignore[override]
         """(examples,) classes for X."""
         check_is_fitted(self)
-        if self.temperature_ == 0:
+        if self.temperature_ == 0:  # There are no probabilities, so use the best labelling.
             best = [indices[0] for indices in self._predict_indices(self._listed(X), joint=True)]
         else:
             best = self.predict_proba(X).argmax(1)
@@ -241,6 +257,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         predicted, labels = self.predict(X).tolist(), _read_example_classes(y)
         if len(predicted) != len(labels):
             raise ValueError(f"X has {len(predicted)} examples and y has {len(labels)}")
+        # A guess is right if it is the label, is in its set, or is likeliest in its probabilities.
         hits = [
             [] if label is None else [guess in candidates(hardened(label))]
             for guess, label in zip(predicted, labels, strict=True)

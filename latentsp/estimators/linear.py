@@ -2,7 +2,8 @@
 
 The weights are a dict. "unary" is (features, states), and "bias" is (states,). Every other key
 names a group of edges, such as "edges" or "horizontal", whose edges all use the same weights: one
-(states, states) table, or (edge features, states, states) if the edges have features.
+(states, states) table, or (edge features, states, states) if the edges have features. `UNARY` is
+the string "unary", and `product` contracts the features' last axis with the weights' first.
 """
 
 from collections.abc import Sequence

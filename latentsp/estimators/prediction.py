@@ -1,4 +1,8 @@
-"""Inference with a fitted CRF estimator, under the known labels and forbidden pairs of a call."""
+"""Inference with a fitted CRF estimator, under the known labels and forbidden pairs of a call.
+
+`space`, a `StateSpace`, holds the classes and converts arrays over them to arrays over the model's
+states, of which each class may have several.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +21,14 @@ from latentsp.graphs.graph import Graph
 def encode_evidence(
     known: list[ExampleLabels], sizes: list[int], space: StateSpace, sources: dict, name: str
 ) -> list[EncodedLabels]:
-    """Encode the labels to condition on. Any `Votes` are weighed by the fitted `sources`.
+    """Encode the labels to condition on, as masks of states, log-likelihoods or bounds.
 
-    Example i has `sizes[i]` variables. Errors call the labels' argument `name`.
+    `Votes`, which are labels from several noisy sources, are weighed by the confusion matrices in
+    the fitted `sources`. Example i has `sizes[i]` variables. Errors call the labels `name`.
     """
     encoded = space.encode(known, sizes, name)
     votes = VoteMatrix.of(known, space.classes.tolist(), sizes, list(sources))
-    if not (votes.examples and votes.sources):
+    if not (votes.examples and votes.sources):  # No example has votes, or no source is known.
         return encoded
     confusion = np.array([source["confusion"] for source in sources.values()])
     return space.with_votes(encoded, votes, confusion)
@@ -46,20 +51,21 @@ def read_forbidden(forbidden: Any, space: StateSpace) -> np.ndarray | None:
     is_matrix = has_booleans and space.classes.dtype != bool
     if is_matrix or not all(map(_is_pair, pairs)):
         raise ValueError('forbidden must list pairs of labels, such as [("O", "I")]')
-    pairs = list(map(as_label_list, pairs))
+    pairs = list(map(as_label_list, pairs))  # A dict of probabilities becomes a `SoftLabel`.
     if any(label is None or isinstance(label, SoftLabel) for pair in pairs for label in pair):
         raise ValueError(
             "forbidden must name a label on each side of a pair, and not None; for the first "
             "and last tags of a sequence, use `scheme`"
         )
     scores = np.zeros((len(space.classes),) * 2, np.float32)
-    for first_classes, second_classes in class_masks(pairs, space.classes):
+    for first_classes, second_classes in class_masks(pairs, space.classes):  # Boolean, by class
         scores[np.ix_(first_classes, second_classes)] = -np.inf
     return space.per_state(scores, (0, 1))
 
 
 def has_forbidden_pair(graph: Graph, states: np.ndarray, forbidden_scores: np.ndarray) -> bool:
     """Whether the two ends of some edge are in a pair of states whose score is -inf, and not 0."""
+    # `graph.scopes` has the (edges, 2) node indices of each group of edges.
     return any(forbidden_scores[tuple(states[edges].T)].any() for edges in graph.scopes.values())
 
 

@@ -1,7 +1,9 @@
 """Compare predictions with labels: accuracy for `score`, and F1 scorers for `scoring=`.
 
 A chunk is a run of tokens that a scheme such as BIO tags as one entity or phrase. A tag such as
-"B-PER" has a prefix, which gives the token's place in the chunk, and the chunk's kind.
+"B-PER" has a prefix, which gives the token's place in the chunk, and the chunk's kind. A true label
+may be a class, a frozenset of possible classes, probabilities (a soft label) or None for unknown;
+`candidates` gives the classes that it names.
 """
 
 from collections import defaultdict
@@ -33,9 +35,10 @@ def _with_true_labels(
 ) -> Iterator[tuple[list, list[VariableLabel]]]:
     """Pair each example's predictions with its true labels: each a class, a set of them or None.
 
-    `Votes` count as their consensus, and a soft label counts as its likeliest classes.
+    `Votes`, the labels of several noisy sources, count as their consensus. A soft label is
+    `hardened` to its likeliest classes.
     """
-    if any(map(is_example_level, labels)):
+    if any(map(is_example_level, labels)):  # These say only which classes occur, or how often.
         raise ValueError("a score needs a label or None for each variable, not tags or Shares")
     sizes = list(map(len, predicted))
     if len(labels) == len(sizes):  # Otherwise the next check raises.
@@ -55,7 +58,7 @@ def label_hits(predicted: list[list], labels: list[ExampleLabels]) -> list[list[
 
 def weighted_accuracy(hits: list[list[bool]], sample_weight: Any) -> float:
     """The fraction of all the examples' `hits` that are True, each with its example's weight."""
-    weights = np.asarray(check_weights(sample_weight, len(hits)))
+    weights = np.asarray(check_weights(sample_weight, len(hits)))  # None gives ones.
     total = weights @ list(map(len, hits))
     if not total:
         raise ValueError("there is no known label to score against")
@@ -65,6 +68,8 @@ def weighted_accuracy(hits: list[list[bool]], sample_weight: Any) -> float:
 def _read_taggings(predicted: Any, y: Any) -> Iterator[tuple[list, list[VariableLabel]]]:
     """Check predictions and labels as users hold them, and pair them example by example."""
 
+    # Make a checked list of an example's labels, or of each source's labels in `Votes`. Labels of a
+    # whole example pass through, for `_with_true_labels` to refuse.
     def read(given: Any) -> ExampleLabels:
         if isinstance(given, Votes):
             return flatten_votes(given, as_label_list)
@@ -113,6 +118,7 @@ def token_f1(estimator: Any, X: Any, y: Any, *, average: str = "macro", ignore: 
 
 
 def _prefix_and_kind(tag: object) -> tuple[str, str]:
+    """Split "B-PER" into ("B", "PER"), and "O" into ("O", "")."""
     if (parts := split_tag(tag)) is None:
         raise ValueError(f'chunk_f1 needs tags that are "O" or such as "B-NP"; got {tag!r}')
     return parts
@@ -124,6 +130,7 @@ def _chunks(tags: list) -> set[Chunk]:
     start, open_kind, last_prefix = 0, None, "O"
     # A final "O" closes any chunk that is still open.
     for position, (prefix, kind) in enumerate(map(_prefix_and_kind, [*tags, "O"])):
+        # `OPENS` is "BSU", the prefixes of a first token, and `CLOSES` is "ESLU", those of a last.
         if prefix in OPENS + "O" or kind != open_kind or last_prefix in CLOSES:
             if open_kind is not None:
                 chunks.add((start, position, open_kind))

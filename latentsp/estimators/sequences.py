@@ -3,8 +3,6 @@
 Padding every sequence to the longest would waste work, so several sequences are laid on each chain
 of one fixed length. After each sequence comes a *separator*: a position that is held in one extra
 state, whose unary score and transitions are all 0. The sequences on a chain are thus independent.
-
-`Shares` are bounds on the fraction of the variables that are in each state.
 """
 
 import bisect
@@ -35,7 +33,7 @@ from latentsp.model.evidence import as_label, is_plain
 from latentsp.model.likelihood import Likelihood
 from latentsp.model.shares import Shares
 
-EXACT_ON_CHAINS = (None, "trw", "bethe")  # the values of `counting` that solve a chain exactly
+EXACT_ON_CHAINS = (None, "trw", "bethe")  # the counting numbers that are exact on a chain
 MIN_CHAIN_LENGTH = 16  # Tiny data sets all get this length, and so reuse one compiled program.
 # Longer chains leave fewer positions unused, but have more positions to visit one after another.
 USUAL_CHAIN_LENGTH = 128
@@ -47,7 +45,10 @@ WORK_PER_STATE = 2  # the rough work of training on one state of one position, f
 
 @dataclass(frozen=True)
 class SeparatedModel:
-    """Extends a model on chains by the separator state, which comes after all the other states."""
+    """Extends a model on chains by the separator state, which comes after all the other states.
+
+    A model maps weights and inputs to (positions, states) unary scores and a table of transitions.
+    """
 
     model: ModelFunction
 
@@ -69,7 +70,7 @@ def _pack(rows: FeatureRows, weights: np.ndarray) -> tuple[np.ndarray, list[floa
         The (chains, length) row of features at each position, with -1 for a separator; and each
         chain's weight.
     """
-    sizes = rows.sizes
+    sizes = rows.sizes  # the sequences' lengths; `rows.starts` has each one's first row
     sequences = zip(sizes, rows.starts[:-1].tolist(), weights.tolist(), strict=True)
     by_weight: dict[float, list[tuple[int, int]]] = {}  # sorted lists of (size, first row)
     for size, start, weight in sorted(sequences):
@@ -78,6 +79,7 @@ def _pack(rows: FeatureRows, weights: np.ndarray) -> tuple[np.ndarray, list[floa
     # A chain need not be longer than the sequences of one weight are together, with separators.
     positions_per_weight = (rows.starts[-1] + len(sizes)) // max(len(by_weight), 1)
     preferred_length = min(USUAL_CHAIN_LENGTH, power_of_two(positions_per_weight))
+    # The longest sequence must fit. Its length is rounded up, so that similar fits have one shape.
     length = max(MIN_CHAIN_LENGTH, preferred_length, padded_size(max(sizes)))
 
     chains, chain_weights = [], []
@@ -99,7 +101,7 @@ def _packed_features(matrix: Matrix, row_at: np.ndarray) -> np.ndarray | SparseR
     if not sparse.issparse(matrix):
         return take(matrix, row_at)
     width = math.ceil(row_width(matrix) / ROW_WIDTH_MULTIPLE) * ROW_WIDTH_MULTIPLE
-    padded = sparse_rows(matrix, width)
+    padded = sparse_rows(matrix, width)  # (rows, width) arrays of column indices and values
     return SparseRows(take(padded.columns, row_at), take(padded.values, row_at), padded.num_columns)
 
 
@@ -110,10 +112,12 @@ def _packed_labels(
 
     `num_states` includes any unused states that pad the real ones, and last the separator state.
     """
+    # (rows, states): the states that the labels allow.
     masks = np.concatenate([as_label(encoded)._states() for encoded in labels])
-    are_hard = all(map(is_plain, labels))  # Otherwise some are a `Likelihood`.
+    are_hard = all(map(is_plain, labels))  # Otherwise some are a `Likelihood` of log-scores.
     if are_hard and (masks.sum(1) == 1).all() and masks.shape[1] > 1:
         # Every position has one known state. Label the separators too, so that nothing is hidden.
+        # `take` indexes the first axis, and gives its last argument where the index is -1.
         return take(masks.argmax(1), row_at, num_states - 1)
     # An unknown label allows the added states too, so that it still counts as unknown. Separators
     # are left unknown, since the model holds them in their state.
@@ -126,8 +130,9 @@ def _packed_labels(
 
 
 def _packed_dataset(rows: FeatureRows, targets: Targets, spare_states: int) -> Dataset:
-    """The packed sequences, for a `SeparatedModel` that is padded with `spare_states` states."""
-    # An offset of -inf on the unary scores keeps the spare states out of every labelling.
+    """The packed sequences, for a `SeparatedModel` with `spare_states` unused states as padding."""
+    # `targets.offset` is added to each state's unary score. Padding it with -inf keeps the spare
+    # states out of every labelling.
     offset = resize(targets.offset, [len(targets.offset) + spare_states], -np.inf)
     num_states = len(offset) + 1  # with the separator state
     row_at, weights = _pack(rows, targets.weights)
@@ -144,22 +149,27 @@ def _packed_dataset(rows: FeatureRows, targets: Targets, spare_states: int) -> D
         "ends": take(rows.end_flags(), row_at, fill=False),
         "offset": np.tile(offset, (num_chains, 1)),
     }
-    shares = targets.shares
+    shares = targets.shares  # bounds on the fraction of all the positions in each state
     if shares is not None:  # The added states are unbounded, and separators count for nothing.
         at_least = resize(shares.at_least, [num_states])
         at_most = resize(shares.at_most, [num_states], 1)
-        shares = Shares(None, at_least, at_most, sizes=row_at >= 0)
+        shares = Shares(None, at_least, at_most, sizes=row_at >= 0)  # None: it holds no labels.
     labels = _packed_labels(targets.labels, row_at, num_states)
     return dataset(chain(length, num_states), inputs, labels, weights, shares=shares)
 
 
 class SequenceCRF(BaseCRF):
-    """A CRF whose examples are sequences of feature rows, each modelled by a chain."""
+    """A CRF whose examples are sequences of feature rows, each modelled by a chain.
+
+    Apart from `_spare_states`, its methods override hooks that `BaseCRF` calls.
+    """
 
     def _listed(self, X: Any) -> ListedX:
+        """Check X, and return a list with each sequence's rows of features."""
         return [check_rows(index, rows) for index, rows in enumerate(list_examples(X))]
 
     def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
+        """Each sequence's chain, and its (length, features) matrix as the model's input."""
         return [chain(n, self._num_states) for n in rows.sizes], [{UNARY: x} for x in rows.split()]
 
     def _spare_states(self, rows: FeatureRows) -> int:
@@ -167,15 +177,17 @@ class SequenceCRF(BaseCRF):
         return 0
 
     def _training_setup(self, X: ListedX, rows: FeatureRows, targets: Targets) -> TrainingSetup:
-        """Pack the sequences end to end, unless that would change the objective."""
-        # Tags and `Shares` describe one sequence, and so need it to have a chain to itself. Inexact
-        # counting numbers, such as "uniform", would also count the edges to the separators.
+        """The model and data set to train on, packed unless that would change the objective."""
+        # A set of tags, or bounds on the classes' shares, describes one sequence, and so needs it
+        # to have a chain to itself. Inexact counting numbers, such as "uniform", would also count
+        # the edges to the separators.
         if any(map(is_example_level, targets.labels)) or self.counting_ not in EXACT_ON_CHAINS:
             return super()._training_setup(X, rows, targets)
         spare_states = self._spare_states(rows)
         return TrainingSetup(
             model=SeparatedModel(self._model),
             data=_packed_dataset(rows, targets, spare_states),
+            # Any chain will do here, since the weights' shapes do not depend on its length.
             zero_params=self._zero_params(chain(2, self._num_states), {}),
             edge_features={},
             spare_states=spare_states,
