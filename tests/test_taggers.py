@@ -72,6 +72,16 @@ def test_the_share_of_o_teaches_it_and_the_model_is_saved(tmp_path):
             ChainCRF(class_shares=bad).fit(X, HALF_MARKED)
 
 
+def test_marked_entities_stay_whole_beside_an_example_with_votes():
+    share, unknown = np.mean(np.equal(Y, "O")), [None] * 7
+    tagger = ChainCRF(class_shares={"O": (share - 0.01, share + 0.01)}, all_pairs=False)
+    alone, beside_votes = (
+        tagger.fit(X, [*HALF_MARKED[:-1], last]).params_["unary"]
+        for last in (unknown, Votes({"silent": unknown}))
+    )
+    np.testing.assert_allclose(beside_votes, alone, atol=0.1)  # abstentions say next to nothing
+
+
 def test_the_objective_of_soft_labels_is_their_likelihood():
     def softened(tag, place):
         return [{tag: 0.6}, {tag: 0.9, "B-PER" if tag == "O" else "O": 0.1}, tag, None][place % 4]

@@ -78,7 +78,11 @@ def encode_targets(
     allowed = list(map(space.allowed_classes, encoded))
     encoded = apply_constraints(encoded, allowed)
     if any(isinstance(given, Votes) for given in labels):
-        encoded = space.encode(with_consensus(labels, sizes), sizes)
+        consensus = space.encode(with_consensus(labels, sizes), sizes)
+        encoded = [
+            guess if isinstance(given, Votes) else constrained
+            for given, guess, constrained in zip(labels, consensus, encoded, strict=True)
+        ]
     shares = training_set_shares(intervals, space.classes, allowed, weights)
     return Targets(encoded, weights, np.zeros(space.num_states), shares)
 
