@@ -20,7 +20,8 @@ from latentsp.graphs.validation import check_groups, check_num_states
 # are not, because they would hold too much memory.
 MAX_CACHED_VARIABLES = 20_000
 # A grid with at least this many pixels on each side is decoded by an algorithm for grids alone,
-# which is compiled for each shape. Smaller grids are decoded like any graph, and share programs.
+# which is compiled for each shape. Smaller ones are decoded like any graph, padded so that similar
+# sizes share a compiled program.
 MIN_WAVEFRONT_SIDE = 32
 
 
@@ -44,7 +45,7 @@ def factor_graph(num_states: ArrayLike, factors: Mapping[str, ArrayLike] | None 
     >>> lsp.factor_graph([2, 2, 3], {"edges": [(0, 1)], "triples": [(0, 1, 2)]}).shapes
     {'unary': (3, 3), 'edges': (1, 2, 2), 'triples': (1, 2, 2, 3)}
     """
-    counts = check_num_states(num_states)
+    counts = check_num_states(num_states)  # an int32 vector
     return _build(counts, check_groups(factors, len(counts)), int(counts.max(initial=1)))
 
 
@@ -114,7 +115,11 @@ def _build(
     max_states: int,
     colours: np.ndarray | None = None,
 ) -> Graph:
-    """Compile checked numbers of states and scopes. `colours` is a colouring to try first."""
+    """Compile checked numbers of states and scopes. `colours` is a colouring to try first.
+
+    Variables of one colour share no factor, so message passing can update them together.
+    """
+    # `merges` says which factors repeat another's variables, and so have their scores added to it.
     groups, merges = draft_groups(counts, scopes, max_states)
     return compile_graph(counts, groups, merges, max_states, colours=colours)
 
@@ -122,7 +127,7 @@ def _build(
 def _lattice(shape: tuple[int, ...], num_states: int, neighbours: int | None) -> Graph:
     """A grid, or a chain if `neighbours` is None. A small one comes from the cache."""
     is_small = math.prod(shape) <= MAX_CACHED_VARIABLES
-    build = _build_lattice if is_small else _build_lattice.__wrapped__
+    build = _build_lattice if is_small else _build_lattice.__wrapped__  # the latter skips the cache
     return build(shape, num_states, neighbours)
 
 

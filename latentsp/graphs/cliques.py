@@ -15,13 +15,8 @@ takes 4 tiles.
 
 All tables live in one *flat array*: two constants, the nodes' scores, the factors' dense tables,
 and then the tiles. A tile is stored as (states + 1, rows), and the extra state holds its part of
-the message. This file computes only the indices into that array, in NumPy.
-
-A graph's *skeleton* is its index arrays, without names or scores.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
+the message. This file computes only the indices into that array, in NumPy. They are the *plan*, a
+`Cliques`, which is kept in the graph's *skeleton*: its index arrays, without names or scores.
 """
 
 import bisect
@@ -85,6 +80,7 @@ class _Sum(NamedTuple):
 
 def _rows_in_a_tile(states: int) -> int:
     """A power of `states`, so that tiles are full when every variable has that many states."""
+    # No higher power is needed: even with 2 states, the fourth reaches MAX_ROWS.
     return max([states, *(states**n for n in (2, 3, 4) if states**n <= MAX_ROWS)])
 
 
@@ -97,20 +93,21 @@ def _score_tables(graph: Graph, skeleton: Skeleton) -> tuple[list[_FlatTable], i
     """Locate the model's scores in the flat array. Returns their tables, and the index after them.
 
     After the constants comes a (nodes, states) array, whose nodes are the variables and then any
-    inner regions. Then each family (an array of factors of one shape) has its dense tables.
+    inner regions: sets of variables that lie inside a factor of a region graph, with a state for
+    each joint state. Then each family (an array of factors of one shape) has its dense tables.
     """
     node_size, variables = graph.node_states, np.flatnonzero(graph.num_states).tolist()
     start = len(CONSTANTS)
     tables = [_FlatTable({v: 1}, start + v * node_size) for v in variables]
-    for name in graph.layers[1:]:  # the groups that have inner regions
+    for name in graph.layers[1:]:  # the named groups of regions that have inner ones
         group, first_node = graph.groups[name], graph.first_nodes[name]
-        for row in np.flatnonzero(group.inner).tolist():
+        for row in np.flatnonzero(group.inner).tolist():  # `scopes[row]` is that region's variables
             strides = _strides(group.scopes[row].tolist(), group.shape)
             tables.append(_FlatTable(strides, start + (first_node + row) * node_size))
     start += skeleton.num_nodes * node_size
     for family in skeleton.families:
-        shape, rows = family.form.shape, np.flatnonzero(family.is_real)
-        scopes = family.children[rows, : len(shape)].tolist()
+        shape, rows = family.form.shape, np.flatnonzero(family.is_real)  # real rows are not padding
+        scopes = family.children[rows, : len(shape)].tolist()  # each factor's variables
         for row, scope in zip(rows.tolist(), scopes, strict=True):
             tables.append(_FlatTable(_strides(scope, shape), start + row * math.prod(shape)))
         start += len(family.children) * math.prod(shape)
@@ -122,7 +119,7 @@ class _CliquePlanner:
 
     def __init__(self, graph: Graph, skeleton: Skeleton) -> None:
         self.num_states, self.max_states = graph.num_states.tolist(), graph.max_states
-        self.num_nodes = skeleton.num_nodes
+        self.num_nodes = skeleton.num_nodes  # the variables, and any inner regions
         self.tile_rows = _rows_in_a_tile(self.max_states)
         self.message_offset = self.max_states * self.tile_rows  # within a tile, after the states
         self.tile_size = self.message_offset + self.tile_rows
@@ -250,9 +247,11 @@ class _CliquePlanner:
             return table.reshape(sizes.steps, sizes.tiles)
 
         def pad_sums(per_sum: np.ndarray, fill: int) -> np.ndarray:
+            """Append `fill` until there is a row for each of the `sizes.sums` sums."""
             return resize(per_sum.astype(np.int32), [sizes.sums], fill)
 
         def pad_cliques(per_clique: np.ndarray, fill: int) -> np.ndarray:
+            """Append `fill` until there is a row for each node, the most cliques there can be."""
             return resize(per_clique.astype(np.int32), [self.num_nodes], fill)
 
         def inputs(side: int) -> Inputs:
@@ -282,6 +281,7 @@ class _CliquePlanner:
                 stride, count = strides[tile_sums, axis], num_states[tile_sums, axis]
                 neighbour_states = tile_numbers * self.tile_size // stride % count
                 tile_offsets += neighbour_states * across_tiles[tile_sums, axis]
+            # NOWHERE is so negative that any index with it is negative, which marks padding.
             return Inputs(
                 tiles=by_step(tile_offsets, 0),
                 states=pad_sums(np.where(has_state, state_offsets, NOWHERE), NOWHERE),
@@ -295,12 +295,14 @@ class _CliquePlanner:
         return Cliques(
             sums=by_step(tile_sums, -1),
             inputs=(inputs(0), inputs(1)),
+            # A root's message is a scalar, which goes into the log partition function.
             roots=pad_sums(np.where(is_root, sum_starts + self.message_offset, -1), -1),
+            # The rest have a row for each clique, in the order of elimination.
             variables=pad_cliques(np.array([sums[i].variable for i in last_sums]), -1),
             starts=pad_cliques(sum_starts[last_sums], 0),
             neighbours=pad_cliques(neighbours[last_sums], -1),
             strides=pad_cliques(strides[last_sums], 0),
-            additions=pad_cliques(additions, 0),
+            additions=pad_cliques(additions, 0),  # its number of sums, to bound rounding error
         )
 
 

@@ -1,4 +1,8 @@
-"""Colour the nodes so that no two of one colour share a factor, and so can be updated together."""
+"""Colour the nodes so that no two of one colour share a factor, and so can be updated together.
+
+A *node* is a variable or, in a region graph, a region inside a factor. A *sweep* of message passing
+updates the colours one after another, in the steps of a compiled loop.
+"""
 
 import itertools
 
@@ -20,7 +24,7 @@ def colour(size: int, scopes: list[np.ndarray], guess: np.ndarray) -> np.ndarray
     """
     if all((rows >= 0).all() and np.diff(np.sort(guess[rows])).all() for rows in scopes):
         return guess.astype(np.int32)
-    # List the graph as (node, factor) pairs, in two parallel arrays.
+    # List the graph as (node, factor) pairs, in two arrays. `join` flattens and concatenates.
     arities = join(np.full(len(rows), rows.shape[1]) for rows in scopes)
     node, factor = join(scopes), np.repeat(np.arange(len(arities)), arities)
     node, factor = node[node >= 0], factor[node >= 0]

@@ -3,10 +3,8 @@
 `draft_groups` makes a *group* of the factors under each name. `compile_graph` then derives what the
 algorithms need: spanning forests, a colouring, and the *skeleton* of indices that they loop over.
 
-A group's *outer* rows are its factors, apart from padding, duplicates and regions that lie inside
-others.
-
-The `children` of a family of factors are a (factors, positions) array of their variables.
+A group's *outer* rows are those that act as factors: not padding, duplicates or *inner* regions.
+An inner region, in a region graph, lies inside another and gets messages as a variable does.
 """
 
 from dataclasses import replace
@@ -27,7 +25,7 @@ def draft_groups(
 ) -> tuple[dict[str, Group], tuple[Merge, ...]]:
     """The groups of a factor graph, and the merges of factors that have the same variables.
 
-    Every row that is not merged away is a factor. `compile_graph` fills in `rooted`.
+    A merge adds one row's scores to another's, and every row that is not merged away is a factor.
     """
     kept, merges = find_merges(scopes)
     groups = {}
@@ -36,11 +34,11 @@ def draft_groups(
         shape = num_states[rows].max(0).tolist() if len(rows) else [max_states] * rows.shape[1]
         groups[name] = Group(
             scopes=rows,
-            real=np.ones(len(rows), bool),
+            real=np.ones(len(rows), bool),  # no row is padding
             outer=kept[name],
             inner=np.zeros(len(rows), bool),
-            rooted=np.zeros_like(rows),
-            regions={},
+            rooted=np.zeros_like(rows),  # `compile_graph` counts the spanning forests here
+            regions={},  # this and `region_axes` locate inner regions, of which there are none yet
             shape=tuple(shape),
             region_axes=(),
         )
@@ -53,17 +51,17 @@ def _colour_layers(
     """Colour the nodes of all layers together, and return the colours of each layer.
 
     A layer is the variables, or one group's inner regions, and `sizes` gives the length of each.
-    `guess` is a colouring of the variables to try first.
+    Nodes of one colour share no factor. `guess` is a colouring of the variables to try first.
     """
     starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
 
     def nodes_of(group: Group) -> np.ndarray:
         """Each factor's nodes, numbered across all layers; -1 for none."""
-        by_layer = group.children.items()
+        by_layer = group.children.items()  # layer -> (rows, positions) each row's nodes there
         columns = [np.where(ids < 0, -1, ids + starts[layer]) for layer, ids in by_layer]
         return np.hstack(columns)[group.outer]
 
-    # A high-arity factor is left out, because it would need a colour for each of its variables.
+    # A factor on very many variables is left out, because it would need a colour for each of them.
     scopes = [nodes_of(group) for group in factors if not group.is_high_arity]
     total = sum(sizes.values())
     colours = colour(total, scopes, np.pad(guess, (0, total - len(guess))))
@@ -88,17 +86,19 @@ def compile_graph(
     """Complete a graph from its groups. `colours` is a colouring of the variables to try first."""
     size = len(num_states)
     factors = tuple(name for name, group in groups.items() if group.outer.any())
+    # UNARY is the key of the variables' own scores, and so names their layer.
     layer_sizes = {UNARY: size} | {name: g.size for name, g in groups.items() if g.inner.any()}
     scopes = [groups[name].scopes[groups[name].outer] for name in factors]
-    rank, predecessor = spanning.breadth_first(size, scopes)
+    rank, predecessor = spanning.breadth_first(size, scopes)  # `rank` is the order of visits
     depth = spanning.depths(predecessor)
     # A factor on k variables links them like k - 1 edges. A graph has no cycle exactly when it has
     # one such edge for each variable that is not a root.
     num_edges = join(rows[:, 1:] for rows in scopes).size
     is_forest = not is_region_graph and num_edges == np.count_nonzero(depth)
 
-    # Count the spanning forests in which each variable is a factor's parent. A forest is its only
-    # spanning forest, and a region graph is never tree-reweighted, so they need just one search.
+    # Tree-reweighted message passing needs `rooted`: in how many spanning forests each variable of
+    # a factor is its parent, the one nearest the root. A forest is its only spanning forest, and a
+    # region graph is never tree-reweighted, so for those the one search above is enough.
     if is_forest or is_region_graph:
         rooted = [rank[rows] == rank[rows].min(1, keepdims=True) for rows in scopes]
         num_forests = 1
@@ -127,6 +127,7 @@ def compile_graph(
         is_chain=bool(is_forest and _is_chain(size, groups)),
         is_ragged=is_ragged,
     )
+    # Seek an order of elimination that is cheap enough for exact answers, then add the skeleton.
     (graph,) = with_skeletons([with_order(draft)])
     # Chains and grids are cached and shared between callers, so their arrays must not change.
     for array in jax.tree.leaves(graph):

@@ -10,9 +10,8 @@ family with the one port (0, 1), and nothing is padded. A few (3, 3) pairs and (
 also form one family, in which a pair has no node at its third position. But a group of (2, 1000)
 tables gets the two ports (0,) and (1,), because one port would pad each table to (1000, 1000).
 
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
+A family's `Form` is its table shape, inner regions and ports. An *inner region* is a set of
+variables inside a factor of a region graph. Both it and a variable are *nodes*, which get messages.
 """
 
 import math
@@ -23,11 +22,11 @@ from latentsp.core.arrays import resize
 from latentsp.graphs.graph import UNARY, Graph, Group
 from latentsp.graphs.skeleton import Child, Family, Form
 
-# Groups of one shape are joined only up to this many table entries. Their potentials may be of
-# different kinds, and joining them then means writing them all out as dense tables.
+# Groups of one shape are joined only up to this many table entries. One may be given as `Potts`
+# weights and another as tables, and joining them then means writing all out as dense tables.
 MAX_JOINED_ENTRIES = 2**24
-# "Work" is the number of table entries that a sweep reads. To save compiling another port, padding
-# may add up to MAX_EXTRA_WORK, as long as it multiplies the work by at most MAX_WORK_RATIO.
+# "Work" is the table entries read in a sweep, which updates each message once. To save compiling
+# another port, padding may add up to MAX_EXTRA_WORK, and multiply it by at most MAX_WORK_RATIO.
 MAX_EXTRA_WORK = 2**19
 MAX_WORK_RATIO = 32
 # However large a group is, its positions share a port if that multiplies the work by at most this.
@@ -43,6 +42,7 @@ def _work(form: Form, groups: list[Group]) -> int:
         for port in form.ports:
             # A group of lower arity has no message at the positions from its arity to the form's.
             messages = sum(not group.arity <= position < form.arity for position in port)
+            # Each message reads one table, padded to fit every position of the port.
             work += messages * group.size * form.tile_size(port)
     return work
 
@@ -58,15 +58,16 @@ def _form(graph: Graph, groups: list[Group]) -> Form:
     shapes = ((*group.shape, *[1] * (arity - group.arity)) for group in groups)
     shape = tuple(map(max, zip(*shapes, strict=True)))
 
-    # The variables share one port. In a region graph, each layer of inner regions has another, at
-    # the positions that follow. All the groups of a family have the same inner regions.
+    # The variables share one port. In a region graph, each layer (group of inner regions) has
+    # another, at the positions that follow. `region_axes` gives the axes of the factor's table that
+    # the region at each position covers. It is the same in all the groups of a family.
     regions: list[Child] = []
     ports = [tuple(range(arity))]
     for layer, region_axes in groups[0].region_axes:
         ports.append(tuple(arity + len(regions) + j for j in range(len(region_axes))))
         regions += [Child(axes, graph.groups[layer].shape) for axes in region_axes]
     form = Form(shape, tuple(regions), tuple(ports))
-    if len(groups) > 1 or form.is_high_arity:
+    if len(groups) > 1 or form.is_high_arity:  # high arity would mean too many ports to split
         return form
 
     # If the positions have very different numbers of states, a port for each one is cheaper.
@@ -78,6 +79,7 @@ def _form(graph: Graph, groups: list[Group]) -> Form:
 
 def _can_join(graph: Graph, groups: list[Group]) -> bool:
     """Whether these groups can be one family, without too much padding or memory."""
+    # A high-arity group, whose factors are on very many variables, always stays on its own.
     if any(group.is_high_arity or group.region_axes != groups[0].region_axes for group in groups):
         return False
     form = _form(graph, groups)
@@ -95,6 +97,7 @@ def choose_families(graph: Graph) -> tuple[tuple[str, ...], ...]:
 
     The groups are taken largest table first, and each joins the first family that can take it.
     """
+    # `graph.factors` names the groups in which some row is a factor.
     families: list[list[str]] = []
     for name in sorted(graph.factors, key=lambda name: -math.prod(graph.groups[name].shape)):
         for family in families:
@@ -109,7 +112,7 @@ def choose_families(graph: Graph) -> tuple[tuple[str, ...], ...]:
 def make_family(graph: Graph, names: tuple[str, ...]) -> Family:
     """Concatenate the rows of the named groups, and list the nodes of each row's factor."""
     groups = [graph.groups[name] for name in names]
-    form, first_nodes = _form(graph, groups), graph.first_nodes
+    form, first_nodes = _form(graph, groups), graph.first_nodes  # where each layer's numbers start
     children, rooted = [], []
     for group in groups:
         # A group numbers its nodes within each layer: the variables, or a group of inner regions.
@@ -123,5 +126,6 @@ def make_family(graph: Graph, names: tuple[str, ...]) -> Family:
         # A row that is not a factor (padding, merged away, or an inner region) gets no nodes.
         shape = group.size, len(form.children)
         children.append(resize(np.where(group.outer[:, None], nodes, -1), shape, -1))
+        # `rooted` counts the spanning forests in which each variable is the factor's parent.
         rooted.append(resize(group.rooted, shape))
     return Family(np.concatenate(children), np.concatenate(rooted), form)

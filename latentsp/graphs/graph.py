@@ -7,7 +7,9 @@ regions too. Nodes come in *layers* of one shape each. The variables are the lay
 group with inner regions is another. The *skeleton* is the same structure without names, as the
 arrays of indices that the algorithms loop over.
 
-In the shapes below, N is the number of variables, and F is the number of rows in a group.
+In the shapes below, N is the number of variables, and F is the number of rows in a group. A
+`HostOrDevice` is a NumPy or JAX array. `@pytree` makes a frozen dataclass whose fields are a
+pytree's leaves, apart from the `static()` ones, on which `jit` specialises.
 """
 
 import itertools
@@ -29,7 +31,7 @@ class Group:
     outer: HostOrDevice  # (F,) the row is a factor: not merged away, nor inside another region
     inner: HostOrDevice  # (F,) the row lies inside another region, and so is a node
     # (F, arity) the number of the graph's rooted spanning forests that hold the factor with this
-    # variable as its parent, the variable nearest to the root.
+    # variable as its parent, the one nearest the root. Tree-reweighting takes its weights from it.
     rooted: HostOrDevice
     # Only in a region graph: the name of another group -> (F, positions) the rows of that group
     # that lie inside each factor, or -1. A position is one choice of the factor's axes.
@@ -40,7 +42,7 @@ class Group:
 
     @property
     def size(self) -> int:
-        return self.scopes.shape[-2]
+        return self.scopes.shape[-2]  # F; counted from the end, as a stack of graphs adds an axis
 
     @property
     def arity(self) -> int:
@@ -48,6 +50,7 @@ class Group:
 
     @property
     def is_high_arity(self) -> bool:
+        """Whether the factors have too many variables to give each a colour of its own."""
         return self.arity > MAX_LOW_ARITY
 
     @property
@@ -108,7 +111,7 @@ class Graph:
     layers: tuple[str, ...] = static()  # "unary", then the names of the groups with inner rows
     is_region_graph: bool = static()
     is_forest: bool = static()
-    # The factors are one group, whose row i joins variable i + 1 to the last real one before it.
+    # The factors are one group, whose row i joins variable i + 1 to the last unpadded one before.
     is_chain: bool = static()
     is_ragged: bool = static()  # some variable has fewer than `max_states` states
     # `graphs.layout` fills in the next three fields, and `elimination_order`, from the others.
@@ -116,10 +119,10 @@ class Graph:
     # For each family (an array of factors in the skeleton), the names of the groups that it joins.
     families: tuple[tuple[str, ...], ...] = static(default=())
     is_one_of_many: bool = static(default=False)  # it was padded to the shapes of other graphs
-    # The caller asked for exact answers, whatever the counting numbers. `rank` is then the reverse
-    # of an order of elimination, as it always is in a forest.
+    # It came from `junction_tree`, so it is solved exactly even if the options ask for approximate
+    # inference. `rank` is then the reverse of an order of elimination, as it always is in a forest.
     is_junction_tree: bool = static(default=False)
-    lattice: Axes = static(default=())  # (height, width), if it is a large 4-neighbour grid
+    lattice: Axes = static(default=())  # (height, width) of a large 4-neighbour grid, for decoding
     # (N,) variables, padded with -1. None for a forest, and for a graph too wide to solve exactly.
     elimination_order: HostOrDevice = None
 

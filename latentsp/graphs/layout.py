@@ -1,20 +1,18 @@
 """Give a graph its *skeleton*: the arrays of indices that the algorithms loop over.
 
-A skeleton lists the factors by *family* (those that share one array), and has an order of
-computation, as tables with a row for each *step* of a compiled loop:
+A skeleton lists the *nodes* (variables, and any regions inside factors) and the factors, by
+*family* (those that share one array). A family's `children` give the node at each position of each
+factor, or -1. The order of computation is tables with a row for each *step* of a compiled loop:
 
 - A forest gets a *walk*, which takes its factors level by level from the roots.
-- A loopy graph gets a *schedule*, which is the steps of one sweep of message passing.
+- A loopy graph gets a *schedule*, which is the steps of one *sweep*, which updates every message
+  once. The nodes of a step have one *colour*, and nodes of one colour share no factor.
 - A loopy graph that is *narrow* enough to solve exactly also gets *cliques*, a plan of elimination.
 
 JAX compiles a program for each set of array shapes, so there are three ways to choose the sizes.
 `with_skeletons` takes the smallest that fit one graph, or several that are to be stacked.
 `with_skeleton_like` takes those of an earlier graph. `with_padded_sizes` rounds them up: chains of
 20 and of 30 variables both get 32 nodes and 31 factors, so one program serves both.
-
-A *port* is a set of slots whose messages are computed by the same code.
-
-The `children` of a family of factors are a (factors, positions) array of their variables.
 """
 
 import math
@@ -54,7 +52,8 @@ MIN_CLIQUE_STEP_ENTRIES = 256  # the table entries in one step of an elimination
 MIN_CLIQUE_STEPS = 128
 MIN_CLIQUE_SUMS = 512  # the additions of two tables in an elimination
 MIN_CLIQUE_NEIGHBOURS = 16
-# Most colours -> the steps of a padded sweep. The spare steps let large colours be cut into parts.
+# A padded sweep has 2 steps for up to 2 colours, and 16 steps for up to 13. The spare steps let
+# large colours be cut into parts.
 STEPS_FOR_COLOURS = {2: 2, 13: 16}
 # A model with more entries than this, as dense tables, is compiled for its exact sizes: padding it
 # is likely to cost more time than a compilation.
@@ -67,25 +66,29 @@ _padded_skeletons: weakref.WeakKeyDictionary[Graph, Skeleton] = weakref.WeakKeyD
 def _bare_skeleton(graph: Graph) -> Skeleton:
     """The graph's nodes and families of factors, with no order of computation yet."""
     families = tuple(make_family(graph, names) for names in graph.families)
-    colours = join(graph.colours[layer] for layer in graph.layers)
+    colours = join(graph.colours[layer] for layer in graph.layers)  # one vector for all the nodes
+    # The variables come first among the nodes, and one with no states is padding. `resize`, here
+    # and below, crops or pads an array's leading axes to the given sizes.
     is_variable = resize(graph.num_states > 0, colours.shape, fill=False)
 
-    # List the node at every position of every factor, and count the spanning forests that hold the
-    # factor with another node as its parent. A node is a root in each forest where it is no child.
+    # Tree-reweighting needs the number of spanning forests in which each node is a root. For each
+    # slot (position of a factor), `rooted` counts those in which its node is the factor's parent.
+    # In the factor's other forests the node is a child, and it is a root wherever it is no child.
     slot_nodes = join(family.children for family in families)
     slot_as_child = join(f.rooted.sum(1, keepdims=True) - f.rooted for f in families)
     is_used = slot_nodes >= 0
     degrees = np.bincount(slot_nodes[is_used], minlength=len(colours))
     as_child = np.bincount(slot_nodes[is_used], slot_as_child[is_used], minlength=len(colours))
 
-    if not (graph.is_forest or graph.is_junction_tree):  # only a schedule gains from the balance
+    # Colours with equal numbers of messages need the least padding, but only in a schedule.
+    if not (graph.is_forest or graph.is_junction_tree):
         colours = balance_colours(colours, degrees, [family.children for family in families])
-    num_factors = sum(family.is_real.sum() for family in families)
+    num_factors = sum(family.is_real.sum() for family in families)  # without padding or duplicates
     return Skeleton(
         families=families,
         is_variable=is_variable,
         colours=colours,
-        rank=resize(graph.rank, colours.shape),
+        rank=resize(graph.rank, colours.shape),  # each variable's place in a search from the roots
         degrees=degrees.astype(np.int32),
         as_root=(graph.num_forests - as_child).astype(np.int32),
         num_regions=np.array(is_variable.sum() + num_factors, np.int32),
@@ -108,7 +111,7 @@ def _make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk
         # In a forest, `rooted` is 1 at the factor's parent and 0 at its other variables.
         parents = family.children[rows, family.rooted[rows].argmax(1)]
         children = np.where(family.rooted[rows], -1, family.children[rows])
-        ancestors = set_at(ancestors, children, parents[:, None])
+        ancestors = set_at(ancestors, children, parents[:, None])  # a scatter that skips index -1
         levels = depth[parents]
         ranks = rank_within(levels)  # number the factors of each level from 0
         np.maximum.at(steps_per_level, levels, ranks // width + 1)
@@ -123,6 +126,7 @@ def _make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk
     for (rows, levels, ranks), width in zip(by_family, widths, strict=True):
         empty = np.full(max(steps_per_level.sum(), 1) * width, -1, np.int32)
         tables.append(set_at(empty, first_steps[levels] * width + ranks, rows).reshape(-1, width))
+    # The number of colours is kept in case the forest is ever swept like a loopy graph.
     return Walk(
         tuple(tables), roots=ancestors, num_colours=1 + int(skeleton.colours.max(initial=0))
     )
@@ -150,7 +154,8 @@ def order_by_rank(graph: Graph) -> np.ndarray:
 def with_order(graph: Graph) -> Graph:
     """Give a loopy graph an order of elimination, if one is found whose tables are small enough.
 
-    A graph with such an order is solved exactly by default. A forest needs none.
+    A graph with such an order is solved exactly by default. A forest needs none. A junction tree,
+    which the user asked for by calling `junction_tree`, has its order already.
     """
     if graph.is_forest:
         order = None
@@ -188,15 +193,17 @@ def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skel
 
 def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
     """Give skeletons of one shape to graphs whose other arrays already have one shape."""
-    families = choose_families(graphs[0])
+    families = choose_families(graphs[0])  # for each, the names of the groups that it joins
     graphs = [replace(graph, families=families, is_one_of_many=len(graphs) > 1) for graph in graphs]
     skeletons = [_bare_skeleton(graph) for graph in graphs]
-    # This flag asks for more accurate sums at nodes of high degree. It is static, so it is shared.
+    # A plain sum of more than MAX_PLAIN_TERMS messages loses accuracy, so this flag asks for a more
+    # careful one. It is a static field, which must be equal in graphs that share a program.
     has_long_sums = any(s.degrees.max(initial=0) > MAX_PLAIN_TERMS for s in skeletons)
     skeletons = [replace(s, has_long_sums=has_long_sums) for s in skeletons]
     if graphs[0].is_forest:
         skeletons = _with_walks(graphs, skeletons)
     elif not graphs[0].is_junction_tree:  # a junction tree is never swept
+        # Give each node a step. `node_states` is the length of a message.
         assignments = [assign_steps(skeleton, graphs[0].node_states) for skeleton in skeletons]
         skeletons = with_schedules(skeletons, assignments)
     pairs = zip(graphs, skeletons, strict=True)
@@ -219,6 +226,8 @@ def with_skeleton_like(graph: Graph, like: Graph) -> Graph:
             raise TooLargeError("its trees are deeper or more crowded than those of `like`")
         skeleton = replace(skeleton, walk=_pad_walk(walk, steps, template.walk.num_colours))
     elif template.schedule is not None:
+        # `members` lists each step's nodes. A port (the messages that one array operation computes)
+        # lists each step's factors in `rows`.
         steps, columns = template.schedule.members.shape
         widths = tuple(port.rows.shape[1] for port in template.schedule.ports)
         sizes = ScheduleSizes(steps, columns - 1, widths)  # the last column is always padding
@@ -241,7 +250,7 @@ def laid_out_again(graph: Graph) -> Graph:
 
 
 def _pad_arrays(skeleton: Skeleton, num_nodes: int, num_factors: Sequence[int]) -> Skeleton:
-    """Append unused nodes, and unused factors to each family. The caller redoes the order."""
+    """Append unused nodes, and unused factors to each family. The caller remakes the steps."""
     families = tuple(
         replace(f, children=resize(f.children, [size], -1), rooted=resize(f.rooted, [size]))
         for f, size in zip(skeleton.families, num_factors, strict=True)
@@ -255,6 +264,7 @@ def _pad_arrays(skeleton: Skeleton, num_nodes: int, num_factors: Sequence[int]) 
 
 def _padded_forest(graph: Graph) -> Skeleton:
     """A forest's skeleton, with every size rounded up so that similar forests agree in it."""
+    # `padded_size(n, least)` rounds max(n, least) up to a power of two or, if large, a finer size.
     num_nodes = padded_size(graph.skeleton.num_nodes, MIN_FOREST_NODES)
     num_factors = [
         num_nodes - 1 if graph.is_chain else padded_size(len(family.children))
@@ -275,7 +285,7 @@ def _padded_steps(num_colours: int) -> int:
     for most_colours, steps in STEPS_FOR_COLOURS.items():
         if num_colours <= most_colours:
             return steps
-    return power_of_two(num_colours + num_colours // 4)
+    return power_of_two(num_colours + num_colours // 4)  # at least a quarter to spare
 
 
 def _padded_loopy(graph: Graph) -> Skeleton:
@@ -288,10 +298,10 @@ def _padded_loopy(graph: Graph) -> Skeleton:
     unpadded = graph.skeleton
     steps = _padded_steps(1 + int(unpadded.colours.max(initial=0)))
     assignment = assign_steps(unpadded, graph.node_states, steps)
-    needed = assignment.sizes
+    needed = assignment.sizes  # `members` is the most nodes in a step; `widths` has one per port
     needed_widths, widths, num_factors = iter(needed.widths), [], []
     for family in unpadded.families:
-        if family.form.ports == ((0, 1),):
+        if family.form.ports == ((0, 1),):  # pairs, with both positions in one port
             # A pairwise factor has exactly two messages, so the width fixes the number of factors.
             least = max(math.ceil(2 * len(family.children) / steps), MIN_PAIR_SLOTS)
             widths.append(padded_size(max(next(needed_widths), least)))
@@ -329,6 +339,8 @@ def _padded_narrow(graph: Graph) -> Skeleton:
     cliques = graph.skeleton.cliques
     assert cliques is not None
     needed = sizes_of(cliques)
+    # A plan adds tables two at a time. Each such sum is cut into tiles of one shape, and a step
+    # computes `tiles` of them. `neighbours` is the most other variables in any sum.
     least_tiles = power_of_two(MIN_CLIQUE_STEP_ENTRIES // math.prod(cliques.tile_shape))
     least = CliqueSizes(
         tiles=max(needed.tiles, least_tiles),
@@ -346,7 +358,7 @@ def _is_worth_padding(graph: Graph) -> bool:
     # Even a few pairwise factors may be padded to this many, which matters if their tables are big.
     least_pairs = MIN_PAIR_SLOTS * max(STEPS_FOR_COLOURS.values()) // 2
     for family in graph.skeleton.families:
-        form = family.form
+        form = family.form  # the table shape and arity that its factors have in common
         num_factors = max(len(family.children), least_pairs if form.arity == 2 else 1)
         # A high-arity factor has no dense table, so it counts one entry for each variable.
         entries += num_factors * (form.arity if form.is_high_arity else math.prod(form.shape))

@@ -1,8 +1,9 @@
 """Cut the sweeps of graphs that are stacked into steps of one width, with little padding.
 
-A sweep updates the nodes colour by colour, in *steps* of a compiled loop that are all padded to the
-widest. A node's *load* is its number of messages. In a small graph the colours' loads differ a lot,
-so with a step for each colour half the work would be padding.
+A sweep of message passing updates the nodes (variables, and any regions inside factors) colour by
+colour, where nodes of one colour share no factor. It runs as *steps* of a compiled loop, all padded
+to the widest. A node's *load* is its number of messages. In a small graph the colours' loads differ
+a lot, so with a step for each colour half the work would be padding.
 
 But a node need only wait for its own neighbours of lower colours, and any order that respects this
 gives the same messages. So each step is filled with nodes that are ready, whatever their colours,
@@ -25,6 +26,8 @@ def _precedences(skeletons: Sequence[Skeleton], colours: np.ndarray) -> np.ndarr
     """(2, pairs): a node, and one that waits for it. Nodes are numbered through all the graphs."""
     pairs = [np.zeros((2, 0), int)]
     offsets = skeletons[0].num_nodes * np.arange(len(skeletons))[:, None, None]
+    # A skeleton is a graph's index arrays. It holds the factors in families, whose `children` are
+    # (factors, positions): each factor's nodes, or -1.
     for families in zip(*(skeleton.families for skeleton in skeletons), strict=True):
         children = np.stack([family.children for family in families])
         nodes = np.where(children >= 0, children + offsets, -1).reshape(-1, children.shape[-1])
@@ -44,11 +47,13 @@ def _list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
     colours = np.concatenate([skeleton.colours for skeleton in skeletons])
     earlier, later = _precedences(skeletons, colours)
     chain_lengths = np.zeros(len(colours), int)
+    # Colours rise along a chain of waiting nodes, so this many passes find the longest.
     for _ in range(colours.max(initial=0)):
         np.maximum.at(chain_lengths, earlier, chain_lengths[later] + 1)
     loads = np.stack([np.maximum(skeleton.degrees, 1) for skeleton in skeletons])
     priority = np.lexsort((-loads, -chain_lengths.reshape(loads.shape)))
 
+    # Start from a lower bound on a step's load, and widen it until every node gets a step.
     width = max(loads.sum(1).max() / num_steps, loads.max())
     while True:
         width *= WIDENING
@@ -57,6 +62,7 @@ def _list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
             is_waiting = steps.ravel() < 0
             is_ready = is_waiting.copy()
             is_ready[later[is_waiting[earlier]]] = False
+            # In each graph, take the ready nodes in order of priority until the step is full.
             ready_loads = np.take_along_axis(is_ready.reshape(loads.shape) * loads, priority, 1)
             graphs, ranks = np.nonzero((ready_loads > 0) & (ready_loads.cumsum(1) <= width))
             steps[graphs, priority[graphs, ranks]] = step
@@ -75,6 +81,7 @@ def with_even_steps(graphs: Sequence[Graph]) -> list[Graph]:
     # The nodes of a high-arity factor can have equal colours, so no order among them is defined.
     if schedule is None or any(family.form.is_high_arity for family in families):
         return list(graphs)
+    # Keep the number of steps (the rows of `members`), and rebuild the tables for the new ones.
     steps = _list_schedule(skeletons, len(schedule.members))
     skeletons = with_schedules(skeletons, list(map(assign_columns, skeletons, steps)))
     return [replace(graph, skeleton=x) for graph, x in zip(graphs, skeletons, strict=True)]

@@ -13,9 +13,10 @@ def find_merges(groups: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], t
     Returns a mask of the rows that remain in each group, and the merges that move the others. Of
     several factors on one set of variables, the first remains. One-variable factors are added to
     the unary scores. Factors on no variable are a constant, so they neither remain nor merge.
-    High-arity factors have no dense table to add, and always remain.
+    Factors on more than MAX_LOW_ARITY variables have no dense table to add, and always remain.
     """
     kept = {name: np.full(len(rows), rows.shape[1] > 1) for name, rows in groups.items()}
+    # A `Merge` takes the source rows, target rows, source group, target group and transposition.
     merges = [
         Merge(np.arange(len(rows), dtype=np.int32), rows[:, 0], name, UNARY, (0,))
         for name, rows in groups.items()
@@ -28,7 +29,7 @@ def find_merges(groups: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], t
         # Number the factors of this arity across groups. `source` lists each one that repeats the
         # variables of an earlier factor, and `target` the first factor with those variables.
         scopes = np.concatenate([groups[name] for name in names])
-        keys = row_keys(np.sort(scopes, axis=1))
+        keys = row_keys(np.sort(scopes, axis=1))  # one integer for each set of variables
         _, first_with_key, key_index = np.unique(keys, return_index=True, return_inverse=True)
         source = np.flatnonzero(first_with_key[key_index] != np.arange(len(scopes)))
         if not source.size:

@@ -19,13 +19,13 @@ from scipy.sparse import csgraph
 Neighbours = dict[int, set[int]]  # a graph: each variable -> the variables adjacent to it
 Heuristic = Callable[[Neighbours, int], float]  # the cost of eliminating this variable next
 
-# An order that needs no more entries than this is not worth the time to improve.
+# An order that needs no more table entries than this is not worth the time to improve.
 CHEAP_ENTRIES = 2**22
 # Randomised minimum fill is tried at most this many times, and on a large graph only as often as
 # eliminates MAX_ATTEMPTED_VARIABLES in all. More attempts may find a better order, but take longer.
 MAX_ATTEMPTS = 20
 MAX_ATTEMPTED_VARIABLES = 10_000
-# Minimum fill is not tried if minimum degree passes the limit with more variables than this left.
+# Minimum fill is skipped if minimum degree runs out of memory with more variables than this left.
 HOPELESS_VARIABLES = 500
 # In a graph of up to this many variables, every cost is kept up to date. In a larger one that is
 # too slow, and only the costs of an eliminated variable's neighbours are updated.
@@ -34,7 +34,7 @@ MAX_THOROUGH_VARIABLES = 500
 MAX_FILL_IN_DEGREE = 40
 # Once a table has this many entries, `complete_order` stops choosing the next variable with care.
 HOPELESS_TABLE = 2.0**100
-# `complete_order` prefers the Cuthill-McKee order only if it needs at most this many entries.
+# `complete_order` prefers the Cuthill-McKee order only up to this many entries, for exact answers.
 MAX_CUTHILL_MCKEE_ENTRIES = 2**25
 
 
@@ -45,7 +45,7 @@ class TooLargeError(ValueError):
 class Order(NamedTuple):
     """An order of elimination, and the memory that it needs."""
 
-    entries: int  # held at once: every message, and three copies of the largest table
+    entries: int  # held at once: each table with its variable summed out, and 3 × the largest table
     width: int  # the most neighbours that a variable has when it is eliminated
     variables: list[int]  # in order; incomplete if the search gave up at its limit
 
@@ -62,6 +62,7 @@ def neighbours_of(variables: Iterable[int], scopes: Iterable[tuple[int, ...]]) -
 def fill_in(neighbours: Neighbours, variable: int) -> int:
     """Twice the number of edges that eliminating the variable would add."""
     adjacent = neighbours[variable]
+    # For each neighbour, count the other neighbours that it is not yet joined to.
     return sum(len(adjacent) - 1 - len(adjacent & neighbours[other]) for other in adjacent)
 
 
@@ -170,8 +171,8 @@ def choose_order(
 ) -> Order:
     """The best of minimum degree, index order and randomised minimum fill.
 
-    The variables in `last` are eliminated after all the others. If no order is found that needs at
-    most `limit` entries, the result lists only some of the variables.
+    The variables in `last` are eliminated after all the others, as marginal MAP needs. If no order
+    is found that needs at most `limit` entries, the result lists only some of the variables.
     """
     graph, rng = neighbours_of(variables, scopes), random.Random(0)
 

@@ -8,9 +8,6 @@ arrays of indices that the algorithms loop over.
 For example, padding a chain of 3 variables together with a triangle of 3 variables gives the chain
 a third edge, marked as not real. Both then count as loopy. Both are *narrow* (cheap to solve
 exactly), so each gets a plan of elimination, and the plans are padded to one shape too.
-
-In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
-messages as a variable does.
 """
 
 from collections.abc import Iterable, Sequence
@@ -81,6 +78,8 @@ def pad_graphs(
         # The plans of elimination get the template's sizes if they fit, and otherwise grow.
         if (plan := template.skeleton.cliques) is not None:
             padded = with_cliques(padded, sizes_of(plan))
+        # A graph from `junction_tree` must fit exactly. A `signature` is all that decides whether
+        # two graphs share a program: their static fields and their arrays' shapes.
         if template.is_junction_tree and signature(padded[0]) != signature(template):
             raise ValueError(
                 "a graph is too large: its junction tree is larger than that of `like`"
@@ -122,10 +121,11 @@ def _pad_like(graph: Graph, like: Graph, name: str) -> Graph:
         if getattr(padded, field) != getattr(like, field):
             raise ValueError(f"{name} {cause}")
     try:
-        padded = with_skeleton_like(padded, like)
+        padded = with_skeleton_like(padded, like)  # with the same sizes of loops as `like`
     except TooLargeError as error:
         raise ValueError(f"{name} is too large: {error}") from None
-    # Only the merged factors and the inner regions have sizes that were not checked above.
+    # Compare all static fields and array shapes. Only two sizes were not checked above: the number
+    # of duplicate factors that are added to others, and of regions that lie inside a factor.
     if signature(_without_cliques(padded)) != signature(_without_cliques(like)):
         raise ValueError(f"{name} is too large: it merges or nests more factors than `like` does")
     return padded
@@ -143,10 +143,13 @@ def _pad_together(graphs: list[Graph]) -> list[Graph]:
     names = sorted({name for graph in graphs for name in graph.groups})
     groups = {name: _pad_groups(name, [g.groups.get(name) for g in graphs]) for name in names}
     merges = _pad_merges(graphs)
-    # The layers of nodes are the variables, and each group that has inner regions in some graph.
+    # Messages go to *layers* of nodes: the variables, and each group that in some graph has inner
+    # regions, which are sets of variables that lie inside a factor of a region graph.
     inner = [name for name in names if any(name in graph.layers for graph in graphs)]
     layer_sizes = {UNARY: num_variables} | {name: groups[name][0].size for name in inner}
-    # A flag that allows a quicker algorithm, such as `is_chain`, must hold for every graph.
+    # A flag that allows a quicker algorithm, such as `is_chain`, must hold for every graph. So must
+    # `lattice`, a large grid's shape. `factors` names the groups that have any factor, and
+    # `is_ragged` says that some variable has fewer than `max_states` states.
     static_fields: dict = {
         "max_states": max_states,
         "factors": tuple(name for name in names if any(name in g.factors for g in graphs)),
@@ -161,11 +164,12 @@ def _pad_together(graphs: list[Graph]) -> list[Graph]:
     has_cliques = all(graph.is_narrow for graph in graphs) and not static_fields["is_forest"]
 
     def padded_order(graph: Graph) -> np.ndarray:
+        """The order of elimination. A forest stores none, but can go from leaves to roots."""
         order = order_by_rank(graph) if graph.is_forest else graph.elimination_order
         return resize(order, [num_variables], -1)
 
     def padded_colours(graph: Graph, layer: str) -> np.ndarray:
-        """The added nodes alternate between two colours, so that neither takes all the padding."""
+        """A colour's nodes are updated together. Added ones alternate, to spread the padding."""
         alternating = np.arange(layer_sizes[layer], dtype=np.int32) % 2
         colours = graph.colours.get(layer, alternating[:0])
         return np.concatenate([colours, alternating[len(colours) :]])
@@ -178,7 +182,7 @@ def _pad_together(graphs: list[Graph]) -> list[Graph]:
             groups={name: groups[name][index] for name in names},
             merges=merges[index],
             colours={layer: padded_colours(graph, layer) for layer in layer_sizes},
-            rank=resize(graph.rank, [num_variables]),
+            rank=resize(graph.rank, [num_variables]),  # rank and depth in a breadth-first search
             depth=resize(graph.depth, [num_variables]),
             **static_fields,
         )
@@ -213,7 +217,8 @@ def _pad_groups(name: str, groups: list[Group | None]) -> list[Group]:
         for layer, group_axes in group.region_axes:
             columns = [all_axes[layer].index(axes) for axes in group_axes]
             regions[layer][: group.size, columns] = group.regions[layer]
-        # The added rows are zeros, so they hold variable 0 and are not real, outer or inner.
+        # The added rows are zeros. They hold variable 0, and are not real (given by the user),
+        # outer (a factor) or inner (inside one). `rooted` counts them in no spanning forest.
         arrays = group.scopes, group.real, group.outer, group.inner, group.rooted
         scopes, real, outer, inner, rooted = (resize(array, [size]) for array in arrays)
         return Group(scopes, real, outer, inner, rooted, regions, shape, region_axes)
@@ -224,7 +229,8 @@ def _pad_groups(name: str, groups: list[Group | None]) -> list[Group]:
 def _pad_merges(graphs: list[Graph]) -> list[tuple[Merge, ...]]:
     """Give every graph the same kinds of merge, each with the same number of rows, padded with -1.
 
-    A merge adds factors to others on the same variables. Its kind is its static fields.
+    A merge adds factors to others on the same variables. Its kind is its static fields: the names
+    of the source and target groups, and the `axes` that transpose one's tables into the other's.
     """
     by_kind = [{(m.source, m.target, m.axes): m for m in graph.merges} for graph in graphs]
     padded: list[tuple[Merge, ...]] = [() for _ in graphs]

@@ -40,7 +40,8 @@ def region_graph(
             then agrees with its descendants along these edges only, and with its own variables.
 
     Returns:
-        A graph with a key for each group. Its `counting` is "uniform" or positive arrays.
+        A graph whose potentials have a key for each group. Its queries take as `counting`, the
+        weights of the regions' entropies, only "uniform" or positive arrays.
 
     Raises:
         ValueError: as for `factor_graph`; if a region is too large; or if one of `edges` is out of
@@ -60,6 +61,7 @@ def region_graph(
                 f"{MAX_LOW_ARITY} variables. Is it transposed?"
             )
     max_states = int(counts.max(initial=1))
+    # Start from a plain factor graph. `merges` adds up the regions that have the same variables.
     groups, merges = draft_groups(counts, scopes, max_states)
     links = _containments(groups) if edges is None else _check_edges(edges, groups)
     groups = _flatten(groups, merges, links)
@@ -103,7 +105,8 @@ def close_regions(regions: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     >>> lsp.close_regions({"squares": lsp.grid_squares((2, 3))})["overlap2"].tolist()
     [[1, 4]]
     """
-    closed = check_groups(regions, 2**31 - 1)  # the number of variables is not known here
+    # The number of variables is not known here, so allow any index that fits in 32 bits.
+    closed = check_groups(regions, 2**31 - 1)
     known = {frozenset(row) for rows in closed.values() for row in rows.tolist()}
     # Intersect each region with the earlier ones that share a variable with it. A new intersection
     # joins the queue, because it may have further intersections.
@@ -132,6 +135,7 @@ def _containments(groups: dict[str, Group]) -> Links:
             continue
         # List every subset of each large region that has the small arity, and look each one up
         # among the small regions, by a binary search on one integer key for each set of variables.
+        # A group's `scopes` are (size, arity): the variables of each of its regions.
         choices = list(itertools.combinations(range(large.arity), small.arity))
         subsets = large.scopes[:, choices].reshape(-1, small.arity)
         keys = row_keys(np.sort(np.concatenate([small.scopes, subsets]), axis=1))
@@ -149,7 +153,7 @@ def _check_edges(edges: Mapping[tuple[str, str], ArrayLike], groups: dict[str, G
     for key, rows in edges.items():
         if len(key) != 2 or key[0] not in groups or key[1] not in (*groups, UNARY):
             raise ValueError(f"edges: {key!r} is not a (parent, child) pair of {list(groups)}")
-        if key[1] == UNARY:  # a region always agrees with its variables
+        if key[1] == UNARY:  # the child is a variable, with which a region always agrees
             continue
         pairs, large, small = np.asarray(rows), groups[key[0]], groups[key[1]]
         if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
@@ -172,7 +176,8 @@ def _flatten(groups: dict[str, Group], merges: tuple[Merge, ...], links: Links) 
     # Number the regions of all groups one after another. `span` is each group's range of numbers.
     bounds = np.cumsum([0, *(group.size for group in groups.values())]).tolist()
     span, total = {name: slice(*bounds[i : i + 2]) for i, name in enumerate(groups)}, bounds[-1]
-    # A link to a region that was merged away goes to the region that it was merged into.
+    # A region that repeats another's variables is merged into it, and its links go there too. One
+    # that was merged into the variables' own scores (UNARY) has no links.
     survivor = np.arange(total)
     for merge in (merge for merge in merges if merge.target != UNARY):
         targets = span[merge.target].start + merge.target_rows
@@ -187,7 +192,7 @@ def _flatten(groups: dict[str, Group], merges: tuple[Merge, ...], links: Links) 
 
     flat = {}
     for name, group in groups.items():
-        outer = group.outer & ~inner[span[name]]
+        outer = group.outer & ~inner[span[name]]  # `group.outer` excludes only merged rows so far
         regions, region_axes = {}, []
         for layer, small in groups.items():
             # Pair each outer row of this group with each of its descendants in the group `layer`.

@@ -1,9 +1,13 @@
 """Arrange a sweep of message passing as rectangular tables, with a row for each step of a loop.
 
-A *step* updates its *members*: nodes (variables or inner regions) that share no low-arity factor.
-It computes the message in each of their *slots*, where a slot is one position of one factor. A
-*port* is the slots of a family of factors that one array operation computes, and its *width* is the
-number of columns that it takes in each step. Shorter rows are padded with -1.
+A graph's *skeleton* lists its *nodes* (variables, and any regions inside factors) and its factors,
+in *families* that are each one array. Nodes of one *colour* share no factor, unless it is
+*high-arity*: on so many variables that a colour for each would be too slow.
+
+A *step* updates its *members*, which are nodes that share no low-arity factor. It computes the
+message in each of their *slots*, where a slot is one position of one factor. A *port* is the slots
+of a family that one array operation computes, and its *width* is the number of columns that it
+takes in each step. Shorter rows are padded with -1.
 
 For example, take the square whose factors 0 to 3 are the edges (0, 1), (1, 2), (2, 3) and (3, 0).
 It has two colours, and so two steps, and one port of width 4:
@@ -16,12 +20,6 @@ Messages are stored in the order of these slots, so a step writes one contiguous
 its two messages at indices 0 and 4, and each is the *source* that the other's update reads.
 
 `assign_steps` decides where each node and slot goes, and `make_schedule` fills in the tables.
-
-A *family* is a set of factors that are held as one array; its `children` are each factor's
-variables, and its `form` has their tables' shape.
-
-In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
-messages as a variable does.
 """
 
 from collections.abc import Sequence
@@ -74,6 +72,7 @@ class StepAssignment(NamedTuple):
 
 def _nodes_by_port(skeleton: Skeleton) -> list[HostOrDevice]:
     """For each port, (factors, the port's positions): the node of each slot, or -1 for none."""
+    # `children` is each factor's node at each position, and `ports` splits up those positions.
     return [f.children[:, np.array(port)] for f in skeleton.families for port in f.form.ports]
 
 
@@ -82,7 +81,7 @@ def assign_columns(skeleton: Skeleton, steps: np.ndarray) -> StepAssignment:
     slot_columns = []
     for nodes in _nodes_by_port(skeleton):
         columns = np.full(nodes.shape, -1, np.int32)
-        columns[nodes >= 0] = rank_within(steps[nodes[nodes >= 0]])
+        columns[nodes >= 0] = rank_within(steps[nodes[nodes >= 0]])  # counts earlier equal values
         slot_columns.append(columns)
     return StepAssignment(steps, rank_within(steps), slot_columns)
 
@@ -97,6 +96,7 @@ def _steps_per_colour(
     more steps than that. Otherwise it takes the width with the least estimated time.
     """
     # A candidate width cuts one of the largest colours into 1, 2, 3... equal parts.
+    # Allow enough further cuts to reach `num_steps`, or to get under MAX_STEP_ENTRIES.
     extra_cuts = num_steps or colour_loads.max() * states // MAX_STEP_ENTRIES
     cuts = np.arange(1, 1 + WIDTH_CANDIDATES + extra_cuts)
     largest_loads = np.unique(colour_loads)[-WIDTH_CANDIDATES:, None]
@@ -146,7 +146,7 @@ def assign_steps_within(skeleton: Skeleton, sizes: ScheduleSizes) -> StepAssignm
     capacity = np.array([sizes.members, *sizes.widths])
     low_arity = (family for family in skeleton.families if not family.form.is_high_arity)
     scopes = (tuple(row) for f in low_arity for row in f.children[f.is_real].tolist())
-    neighbours = neighbours_of(range(-1, num_nodes), scopes)  # -1 pads the scopes
+    neighbours = neighbours_of(range(-1, num_nodes), scopes)  # sets; -1 pads the scopes
 
     # Nodes of one colour share no factor, so taking them colour by colour nearly always succeeds.
     # The second attempt goes by degree alone. In both, nodes without a factor come last.
@@ -164,6 +164,7 @@ def assign_steps_within(skeleton: Skeleton, sizes: ScheduleSizes) -> StepAssignm
             free_columns[step] -= needs[node]
         else:
             return assign_columns(skeleton, steps[:-1])
+    # The user sees this from `pad_graphs(..., like=)`, whose `like` supplied the sizes.
     raise TooLargeError(
         f"its factors do not fit the {sizes.steps} steps of a sweep of `like`; pad it together "
         "with those graphs, or give them a denser companion"
@@ -188,7 +189,7 @@ def _sources(
 
 def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: ScheduleSizes) -> Schedule:
     """Fill in a schedule's tables, in NumPy or, if the graph is traced, in JAX."""
-    xp = namespace(skeleton, assignment)
+    xp = namespace(skeleton, assignment)  # `jax.numpy` if any array is JAX's, else `numpy`
     total_width, num_members = sum(sizes.widths), sizes.members + 1
     zero_message = sizes.steps * total_width  # stored after all the others, for padding to read
 
@@ -206,7 +207,7 @@ def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: Schedul
         for port_positions in family.form.ports:
             # `nodes`, `columns`, `steps` and `places` are (factors, the port's positions).
             nodes, columns, width = next(each_port)
-            steps = take(assignment.steps, nodes)
+            steps = take(assignment.steps, nodes)  # a gather in which index -1 reads 0
             places = xp.where(nodes >= 0, steps * width + columns, -1)
 
             # Invert that map: for each step and column, the slot's factor, position and node. The
@@ -237,12 +238,12 @@ def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: Schedul
     slot_positions = xp.concatenate([no_slots, *(port.positions for port in ports)], axis=1)
     return Schedule(
         members=members,
-        owners=owners,
+        owners=owners,  # (steps, width) each slot's node, as a column of `members`
         nodes=slot_nodes,
-        is_first=(slot_nodes >= 0) & (slot_positions == 0),
+        is_first=(slot_nodes >= 0) & (slot_positions == 0),  # picks one slot of each factor
         ports=tuple(ports),
-        slots=tuple(stored_by_family),
-        places=node_places,
+        slots=tuple(stored_by_family),  # (factors, positions) where each message is stored
+        places=node_places,  # each node's index in the flattened `members`
     )
 
 
@@ -283,7 +284,7 @@ def schedule_of(skeleton: Skeleton) -> Schedule:
     """
     if skeleton.schedule is not None:
         return skeleton.schedule
-    assert skeleton.walk is not None
+    assert skeleton.walk is not None  # a forest's own order, which records its number of colours
     node_columns = np.arange(skeleton.num_nodes, dtype=np.int32)
     slot_columns = [
         np.arange(nodes.size, dtype=np.int32).reshape(nodes.shape)

@@ -43,16 +43,16 @@ def _group(scopes: HostOrDevice, real: HostOrDevice, states: int) -> Group:
     return Group(
         scopes=xp.where(real[:, None], scopes, 0),
         real=real,
-        outer=outer,
-        inner=nowhere,
-        rooted=is_parent.astype(np.int32),
+        outer=outer,  # the rows that pass messages
+        inner=nowhere,  # this, `regions` and `region_axes` are for region graphs only
+        rooted=is_parent.astype(np.int32),  # 1 at the factor's variable nearest to the root
         regions={},
         shape=(states,) * arity,
         region_axes=(),
     )
 
 
-@in_any_mesh
+@in_any_mesh  # lets it run under explicit mesh axes, or inside `shard_map`
 def sequence(mask: ArrayLike, num_states: int) -> Graph:
     """A chain over the True positions of a (T,) mask, which may be traced.
 
@@ -79,7 +79,7 @@ def sequence(mask: ArrayLike, num_states: int) -> Graph:
     [1, -1, 0]
     """
     is_real = _check_mask(mask)
-    xp, size = namespace(is_real), len(is_real)
+    xp, size = namespace(is_real), len(is_real)  # `xp` is NumPy, or `jax.numpy` if traced
     template = chain(min(size, 2), num_states)  # a short, plain chain supplies the static fields
     places, states = np.arange(size, dtype=np.int32), template.max_states
 
@@ -98,6 +98,7 @@ def sequence(mask: ArrayLike, num_states: int) -> Graph:
     ends = {"end": last[None], "start": xp.where(count > 0, first, -1)[None]}
     end_groups = {name: _group(place[None], place >= 0, states) for name, place in ends.items()}
     merges = tuple(
+        # Add row 0 of the group `name` to row `place` of the unary scores, with its axis as it is.
         Merge(np.zeros(1, np.int32), place, name, UNARY, (0,))
         for name, place in ends.items()
         if size
@@ -107,36 +108,37 @@ def sequence(mask: ArrayLike, num_states: int) -> Graph:
     # the only family (array of factors); a mask shorter than 2 has none.
     has_parent = (rank > 0).astype(np.int32)
     has_child = (is_real & (places != last)).astype(np.int32)
-    children = xp.where(is_edge[:, None], edges.scopes, -1)
+    children = xp.where(is_edge[:, None], edges.scopes, -1)  # each edge's variables, or -1
     families = tuple(Family(children, edges.rooted, f.form) for f in template.skeleton.families)
+    # The walk takes one edge in each step, and -1 where there is none.
     rows = tuple(xp.where(is_edge, places[:-1], -1)[:, None] for _ in families)
     skeleton = Skeleton(
         families,
         is_variable=is_real,
-        colours=rank % 2,
+        colours=rank % 2,  # variables of one colour share no edge
         rank=rank,
         degrees=has_parent + has_child,
-        as_root=1 - has_parent,
+        as_root=1 - has_parent,  # in how many spanning forests it is a root
         num_regions=xp.maximum(2 * count - 1, 0),  # `count` variables, and one edge fewer
-        num_forests=template.num_forests,
-        schedule=None,
+        num_forests=template.num_forests,  # 1, as a chain is its only spanning forest
+        schedule=None,  # only a loopy graph stores the steps of a sweep
         walk=Walk(rows, roots=xp.where(is_real, first, places), num_colours=2),
     )
     return Graph(
-        num_states=is_real.astype(np.int32) * states,
+        num_states=is_real.astype(np.int32) * states,  # 0 states marks a variable as padding
         groups={"edges": edges} | end_groups,
         merges=merges,
         colours={UNARY: skeleton.colours},
         rank=rank,
-        depth=rank,
+        depth=rank,  # the distance from the root
         num_forests=template.num_forests,
         max_states=states,
-        factors=template.factors,
-        layers=template.layers,
+        factors=template.factors,  # the groups that pass messages: "edges", if there are any
+        layers=template.layers,  # what receives messages: only the variables
         is_region_graph=False,
         is_forest=True,
         is_chain=True,
-        is_ragged=False,
+        is_ragged=False,  # every real variable has all the states
         skeleton=skeleton,
         families=template.families,
     )

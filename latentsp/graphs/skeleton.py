@@ -8,13 +8,16 @@ family    Factors that are stored in one array and processed together.
 position  Which of a factor's nodes is meant. The node there is a *child* of the factor.
 slot      One position of one factor. It holds one message.
 port      Positions of a family whose messages are computed by the same array operation.
+sweep     One round of message passing, which updates every message once.
 step      One iteration of a compiled loop. In a sweep, it updates nodes that share no factor.
 
 For example, the triangle with edges (0, 1), (1, 2) and (0, 2) has three nodes, and one family whose
 `children` are those three rows. It has six slots, all in the one port (0, 1). Every two nodes share
 a factor, so a sweep has three steps, each with one node and two slots.
 
-Graphs get pickled, so the names of these classes and of their fields must not change.
+A `HostOrDevice` is a NumPy or JAX array, and `Axes` is a tuple of ints. `@pytree` makes a frozen
+dataclass whose fields are a pytree's leaves, apart from the `static()` ones. Graphs get pickled, so
+the names of these classes and of their fields must not change.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Cover a graph with spanning forests, from which the tree-reweighted counting numbers come.
+"""Cover a graph with spanning forests, which give tree-reweighted message passing its weights.
 
 A forest here is a set of whole factors with no cycle, so two factors that share two variables are
 never in one forest. A factor's weight ρ is the fraction of the forests that hold it. Each tree is
@@ -27,7 +27,7 @@ MANY_FACTORS = 50_000
 
 def _spokes(scopes: Scopes) -> tuple[np.ndarray, np.ndarray]:
     """The two ends of the edges from each factor's first variable (the hub) to its others."""
-    hubs = join(np.repeat(rows[:, 0], rows.shape[1] - 1) for rows in scopes)
+    hubs = join(np.repeat(rows[:, 0], rows.shape[1] - 1) for rows in scopes)  # `join` concatenates
     return hubs, join(rows[:, 1:] for rows in scopes)
 
 
@@ -88,6 +88,7 @@ def _cheapest_forest(size: int, scopes: Scopes, order: np.ndarray) -> np.ndarray
         if not is_pairwise:  # a sparse matrix would add up parallel edges, so keep the cheapest
             by_cost = np.argsort(costs, kind="stable")
             pairs = np.sort(np.stack([starts, ends], 1)[by_cost], axis=1)
+            # `row_keys` gives equal pairs one integer, and `unique` finds the first of each.
             keep = by_cost[np.unique(row_keys(pairs), return_index=True)[1]]
             starts, ends, costs = starts[keep], ends[keep], costs[keep]
         tree = csgraph.minimum_spanning_tree(

@@ -1,9 +1,9 @@
 """Join a stack of loopy graphs into their disjoint union, so that one sweep serves them all.
 
-The graphs are given as *skeletons*: the arrays of indices that the algorithms loop over.
-
-A *family* is a set of factors that are held as one array; its `children` are each factor's
-variables, and its `form` has their tables' shape.
+The graphs are given as *skeletons*: the arrays of indices that the algorithms loop over. These hold
+the factors in *families*, whose `children` are each factor's nodes (the variables or regions that
+it sends messages to). A *sweep* updates every message once, in the steps of a *schedule*. It takes
+the nodes colour by colour, and nodes of one colour share no factor.
 """
 
 from dataclasses import replace
@@ -33,6 +33,8 @@ def disjoint_union(stack: Skeleton, ids: np.ndarray, states: int) -> Skeleton:
         nodes = concatenated(children)
         return np.where(nodes >= 0, nodes + graph_of_factor[:, None] * stack.num_nodes, -1)
 
+    # `rooted` and `as_root` count the spanning forests in which a node is a factor's parent, or a
+    # root. Like the other values for each node or factor, they are the same in the union.
     families = (
         replace(family, children=renumbered(family.children), rooted=concatenated(family.rooted))
         for family in stack.families
@@ -44,14 +46,14 @@ def disjoint_union(stack: Skeleton, ids: np.ndarray, states: int) -> Skeleton:
         rank=concatenated(stack.rank),
         degrees=concatenated(stack.degrees),
         as_root=concatenated(stack.as_root),
-        num_regions=stack.num_regions[ids].sum(dtype=np.int32),
+        num_regions=stack.num_regions[ids].sum(dtype=np.int32),  # variables plus factors
         num_forests=None,  # the graphs differ in it, so the union has no single number
         schedule=None,
-        walk=None,
-        has_long_sums=stack.has_long_sums,
+        walk=None,  # only a forest has this order of computation
+        has_long_sums=stack.has_long_sums,  # some node has very many messages to add up
     )
     # Round the sizes up, so that similar unions share a compiled program.
     assignment = assign_steps(union, states)
-    steps, members, widths = assignment.sizes
+    steps, members, widths = assignment.sizes  # the steps, and the nodes and messages in each
     sizes = ScheduleSizes(steps, padded_size(members), tuple(map(padded_size, widths)))
     return replace(union, schedule=make_schedule(union, assignment, sizes))

@@ -53,9 +53,10 @@ def _adjacent_pairs(name: str, matrix: sparse.sparray | sparse.spmatrix, size: i
 
 def _check_group(name: str, rows: ArrayLike, size: int) -> np.ndarray:
     """One group as (F, arity) int32 variables below `size`, from rows or a sparse matrix."""
-    if not isinstance(name, str) or name == UNARY:
+    if not isinstance(name, str) or name == UNARY:  # that key holds the variables' own scores
         raise ValueError(f'a group\'s name must be a string other than "unary"; got {name!r}')
     expected = f"group {name!r} must be integers of shape (F, arity)"
+    # `by_position` turns an iterator or a data frame into a list or an array.
     rows = _adjacent_pairs(name, rows, size) if sparse.issparse(rows) else by_position(rows)
     try:
         scopes = np.asarray(rows)

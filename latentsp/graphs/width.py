@@ -4,9 +4,6 @@ Eliminating a variable makes a *clique*, a table over that variable and its neig
 A graph is narrow if some order of elimination keeps the cliques' total size within a budget. This
 search runs whenever a loopy graph is built, so it must give up quickly on a *wide* graph, one that
 is not narrow.
-
-A group's *outer* rows are its factors, apart from padding, duplicates and regions that lie inside
-others.
 """
 
 import itertools
@@ -27,11 +24,13 @@ from latentsp.graphs.ordering import (
 )
 
 # The most entries that a junction tree's cliques may hold together for it to be the default. Exact
-# answers cost as much as message passing near 2^15 entries in training, and 2^24 for one answer.
+# answers cost as much as message passing near 2^15 entries in training, and 2^24 for one answer,
+# so this lies between the two.
 BUDGET = 2**18
 # A smaller clique counts as this many entries, for the time that it takes to plan and to loop over.
 SMALLEST_CLIQUE = 32
-# Minimum fill is slow, and seldom beats minimum degree by more than this factor.
+# Minimum fill (next eliminate the variable that adds the fewest edges) is slow, and seldom beats
+# minimum degree (the one with the fewest neighbours) by more than this factor.
 MAX_FILL_GAIN = 16
 # This many variables of a large graph are searched first, so that a wide one is refused sooner.
 FIRST_SUBGRAPH = 1024
@@ -55,7 +54,10 @@ class OrderSearch(NamedTuple):
     smallest: int  # the least number of entries that a clique counts as
 
     def greedy(self, graph: Neighbours, cost: Heuristic, limit: float) -> FoundOrder:
-        """Always eliminate the variable of least cost. Give up once the entries pass `limit`."""
+        """Always eliminate the variable of least cost. Give up once the entries pass `limit`.
+
+        `graph` maps each variable to its set of neighbours, and `cost` takes it and a variable.
+        """
         # Charge every clique's least size at the start, so that a failure shows sooner.
         order, entries, width = [], self.smallest * len(graph), 0
         for variable, adjacent in eliminate_greedily(graph, cost):
@@ -74,10 +76,10 @@ class OrderSearch(NamedTuple):
         good_enough = min(2 * self.smallest * len(graph), limit)  # twice the least possible
         if best.order is not None and best.entries <= good_enough:
             return best
-        ranks = cuthill_mckee_ranks(graph)
+        ranks = cuthill_mckee_ranks(graph)  # an order that crosses a long, thin graph end to end
         costs: list[Heuristic] = [lambda _, v: v, lambda _, v: ranks[v]]
         if best.order is not None:
-            costs.append(quick_fill_in)
+            costs.append(quick_fill_in)  # minimum fill
         for cost in costs:
             found = self.greedy(graph, cost, min(limit, best.entries))
             if found.order is not None:
@@ -87,6 +89,8 @@ class OrderSearch(NamedTuple):
 
 def _scopes(graph: Graph) -> list[np.ndarray]:
     """For each group that has factors, their (factors, arity) variables, without unused rows."""
+    # A group is the factors under one name. Its `outer` mask leaves out padding, duplicates, and
+    # regions that lie inside others, none of which joins any further variables.
     return [group.scopes[group.outer] for group in graph.groups.values() if group.outer.any()]
 
 
@@ -119,7 +123,7 @@ def _lower_bound(graph: Graph, smallest: int) -> FoundOrder:
 
 def find_order(graph: Graph, limit: float = BUDGET, smallest: int = SMALLEST_CLIQUE) -> FoundOrder:
     """Seek an order whose cliques hold at most `limit` entries; each counts `smallest` or more."""
-    variables = np.flatnonzero(graph.num_states)
+    variables = np.flatnonzero(graph.num_states)  # a variable with no states is padding
     if not _scopes(graph):
         return FoundOrder(variables.tolist() or None, len(variables) * smallest, 0)
     if len(variables) * smallest > limit:
