@@ -28,7 +28,7 @@ def _photograph(step: int) -> tuple[np.ndarray, np.ndarray]:
 
     full = image.imread(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))) / 255
     picture = full[::step, ::step]
-    smooth = ndimage.median_filter(picture, (5, 5, 1))
+    smooth = ndimage.median_filter(picture, (5, 5, 1))  # over 5 × 5 pixels, in each channel alone
     _, labels = kmeans2(smooth.reshape(-1, 3), CLASSES, minit="++", seed=0)
     return picture, labels
 
@@ -36,6 +36,7 @@ def _photograph(step: int) -> tuple[np.ndarray, np.ndarray]:
 def _model(params: dict, colours: Array) -> dict:
     """Scores for each pixel from its colour, and one symmetric table for all neighbours."""
     unary = colours @ params["colour"] + params["bias"][None]
+    # The grid names its two sets of edges "horizontal" and "vertical". All share this table.
     table = params["pair"] + params["pair"].T
     return {"unary": unary, "horizontal": table, "vertical": table}
 
@@ -62,14 +63,16 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     )
 
     lattice = grid(shape, CLASSES)
-    data, test = dataset(lattice, [seen], [given]), dataset(lattice, [unseen])
+    data, test = dataset(lattice, [seen], [given]), dataset(lattice, [unseen])  # one example each
     shapes = {"colour": (3, CLASSES), "bias": (CLASSES,), "pair": (CLASSES, CLASSES)}
     start = {name: np.zeros(size) for name, size in shapes.items()}
     # The per-pixel baseline is the same model with its table held at zero by a strong regulariser,
     # so that both fits share one compilation.
     baseline = train(_model, start, data, regularization={"colour": 1, "bias": 1, "pair": 1e9})
+    # Stop once ten steps lower the objective by less than 3%, which keeps the demo short.
     fit = train(_model, baseline.params, data, tolerance=3e-2, progress=show_progress)
 
+    # Each result is (pixels, classes). With `evidence`, the given labels are held fixed.
     (per_pixel,) = predict_marginals(_model, baseline.params, test)
     (inferred,) = predict_marginals(_model, fit.params, data, evidence=[given])
     (predicted,) = predict_marginals(_model, fit.params, test)
@@ -83,8 +86,8 @@ def run_demo(figure: Path, show_progress: bool, step: int = 6) -> None:
     axes[0].set_axis_off()
     given_one_hot = given[:, None] == np.arange(CLASSES)  # a hidden pixel's row is all false
     for ax, beliefs in zip(axes[1:4], (given_one_hot, inferred, predicted), strict=True):
-        plot_beliefs(beliefs, shape, ax=ax)
-    plot_objective(fit, ax=axes[4])
+        plot_beliefs(beliefs, shape, ax=ax)  # draws (pixels, classes) probabilities as an image
+    plot_objective(fit, ax=axes[4])  # the training objective, step by step
     for ax, title in zip(axes, TITLES, strict=True):
         ax.set_title(title)
     canvas.savefig(figure, dpi=90)

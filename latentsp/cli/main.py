@@ -18,7 +18,8 @@ from latentsp.io.tokens import plain_suffix
 from latentsp.io.uai import holds_logs
 from latentsp.model.counting import NAMES
 
-# The exit code for each quality that an answer can have.
+# The exit code for each quality that an answer can have. "bounded" is approximate, with an upper
+# bound. "infeasible" proves that every labelling has probability 0; "no labelling found" does not.
 EXIT_CODES = {
     "exact": 0,
     "bounded": 0,
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=list(output.FORMATS), default="text", help="default: %(default)s")
     add(
         "--method",
-        choices=["auto", "exact", "messages", "buckets"],
+        choices=["auto", "exact", "messages", "buckets"],  # "buckets" is weighted mini-buckets
         default="auto",
         help="default: exact if it fits; buckets is for marginals and partition",
     )
@@ -80,12 +81,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=float, metavar="S", help="search or estimate for this long, if not exact")
     add("--seed", type=int, default=0, help="for the search or estimate; default: %(default)s")
     add(
+        # The entropy's approximation: tree-reweighted, equal weights for all terms, or Bethe's.
         "--counting",
         choices=NAMES,
         default="trw",
         help="for --method messages; default: %(default)s",
     )
     add(
+        # Message passing stops after this many updates of every message, or at the tolerance.
         "--max-sweeps",
         type=int,
         default=DEFAULT_SOLVER.max_sweeps,
@@ -105,13 +108,13 @@ def _parser() -> argparse.ArgumentParser:
 def _show_status(text: str) -> None:
     """Replace the terminal's current line by `text`. Print nothing if stderr is redirected."""
     if sys.stderr.isatty():
-        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)  # ESC [ K erases the line
 
 
 def _wait(future: futures.Future, progress: solve.SolveProgress) -> bool:
     """Show the stage and elapsed time until `future` is done. Return False on Ctrl-C instead."""
     start, interrupted = time.monotonic(), threading.Event()
-    with signals.on_interrupt(lambda *_: interrupted.set()):
+    with signals.on_interrupt(lambda *_: interrupted.set()):  # a temporary SIGINT handler
         while not interrupted.is_set() and futures.wait([future], timeout=0.1).not_done:
             _show_status(f"{progress.stage} ({time.monotonic() - start:.0f} s)")
     _show_status("")
@@ -130,7 +133,7 @@ def _solve(options: argparse.Namespace) -> int:
     The work is done in a second thread, because Python handles Ctrl-C only when the main thread is
     not in compiled code. After Ctrl-C, this prints the best answer so far and ends the process.
     """
-    progress = solve.SolveProgress()
+    progress = solve.SolveProgress()  # the solving thread writes to it, and this one reads
     with futures.ThreadPoolExecutor(1) as pool, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         warnings.simplefilter("ignore", StatusWarning)  # the answer states its own quality
@@ -144,6 +147,7 @@ def _solve(options: argparse.Namespace) -> int:
                 _print(progress.question, answer, options.format)
         finally:
             if not is_done:
+                # Exit here, since leaving `pool` would wait for the thread.
                 signals.exit_interrupted()
     assert answer is not None
     return EXIT_CODES[answer.quality]

@@ -1,4 +1,8 @@
-"""Print an answer for a person, for a program, or for the UAI competition."""
+"""Print an answer for a person, for a program, or for the UAI competition.
+
+A `SolveQuestion` is the model's graph and the task, with the names of the `states` if the file had
+any. A `SolveAnswer` has the `method` and the `quality` in words, and None for each missing value.
+"""
 
 import json
 import math
@@ -35,6 +39,7 @@ def _by_name(question: SolveQuestion, answer: SolveAnswer) -> tuple[dict | None,
 
 def as_text(question: SolveQuestion, answer: SolveAnswer) -> str:
     """A summary for a person, with the labels or marginals of the first few variables."""
+    # A graph holds its factors in named groups.
     factors = sum(group.size for group in question.graph.groups.values())
     lines = [
         f"model    {question.graph.num_variables} variables, {factors} factors",
@@ -43,8 +48,8 @@ def as_text(question: SolveQuestion, answer: SolveAnswer) -> str:
     ]
     for name, value in (
         ("ln Z", answer.log_partition),
-        ("score", answer.score),
-        ("bound", answer.bound),
+        ("score", answer.score),  # the labels' unnormalised log probability
+        ("bound", answer.bound),  # an upper bound on ln Z, or on the best score
     ):
         if value is not None:
             lines.append(f"{name:8} {value:.6f}  (log10 {value / math.log(10):.6f})")
@@ -87,13 +92,13 @@ def as_uai(question: SolveQuestion, answer: SolveAnswer) -> str:
     """The UAI competition's result format, or "" if there is no answer that it can hold."""
     if question.task == "partition":
         return uai_queries.format_partition(
-            -math.inf if answer.log_partition is None else answer.log_partition
+            -math.inf if answer.log_partition is None else answer.log_partition  # None means Z = 0
         )
     if answer.marginals is not None:
         return uai_queries.format_marginals(question.graph, answer.marginals)
     if answer.labels is None:
         return ""
-    if question.query is None:
+    if question.query is None:  # only marginal MAP has query variables
         return uai_queries.format_map(answer.labels)
     return uai_queries.format_marginal_map(question.query, answer.labels)
 

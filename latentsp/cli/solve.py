@@ -49,7 +49,7 @@ class SolveQuestion:
 
     task: str  # marginals, partition, map or marginal-map
     graph: Graph
-    potentials: dict
+    potentials: dict  # the scores (log weights), under the names of the graph's groups of factors
     evidence: np.ndarray | None  # each variable's observed state, or -1
     query: np.ndarray | None  # for marginal-map, the variables to maximise over
     states: dict[str, list[str]] | None = None  # for a BIF file, the state names of each variable
@@ -108,6 +108,7 @@ def _read_question(options: argparse.Namespace) -> SolveQuestion:
     states = None
     if plain_suffix(options.model) == ".bif":
         network = read_bif(options.model)
+        # The layout is the network as a factor graph, and arranges its log probabilities to fit.
         layout = network.layout()
         graph, potentials, states = layout.graph, layout.potentials(network.logs), network.states
     else:
@@ -131,7 +132,7 @@ def _by_elimination(question: SolveQuestion, elimination: Elimination) -> SolveA
         answer.log_partition = float(elimination.log_partition())
     elif question.task == "marginals":
         total, marginals = elimination.marginals()
-        answer.log_partition, answer.marginals = float(total), marginals[UNARY]
+        answer.log_partition, answer.marginals = float(total), marginals[UNARY]  # per variable
     else:
         total, answer.labels = elimination.best()
         answer.score = answer.bound = float(total)
@@ -141,7 +142,11 @@ def _by_elimination(question: SolveQuestion, elimination: Elimination) -> SolveA
 
 
 def _with_quality(answer: SolveAnswer, status: Status, is_exact: bool) -> SolveAnswer:
-    """Set the answer's quality from a solver's status, and drop values that then mean nothing."""
+    """Set the answer's quality from a solver's status, and drop values that then mean nothing.
+
+    INFEASIBLE proves that every labelling is forbidden. NO_LABELLING says only that no allowed one
+    was found, so the bound still holds. Callers leave `quality` empty for this to fill in.
+    """
     if status == Status.INFEASIBLE:
         return SolveAnswer(answer.method, "infeasible")
     if status == Status.NO_LABELLING:
@@ -153,7 +158,7 @@ def _with_quality(answer: SolveAnswer, status: Status, is_exact: bool) -> SolveA
 
 def _by_messages(question: SolveQuestion, options: argparse.Namespace) -> SolveAnswer:
     """ln Z, an upper bound on it, and the marginals if they are asked for, by message passing."""
-    graph, solver = question.graph, Solver(options.max_sweeps, options.tolerance)
+    graph, solver = question.graph, Solver(options.max_sweeps, options.tolerance)  # when to stop
     result = infer(
         graph, question.potentials, question.evidence, counting=options.counting, solver=solver
     )
@@ -164,12 +169,14 @@ def _by_messages(question: SolveQuestion, options: argparse.Namespace) -> SolveA
         marginals=np.asarray(result.marginals[UNARY]) if question.task == "marginals" else None,
         bound=float(result.bound),
     )
-    # On a forest, every choice of counting numbers but the uniform one gives the true entropy.
+    # Counting numbers weight the local entropies that approximate the joint one. On a forest the
+    # tree-reweighted and Bethe choices give the true entropy, and the uniform one does not.
     is_exact = graph.is_forest and options.counting != "uniform"
     return _with_quality(answer, Status(int(result.status)), is_exact)
 
 
 def _from_decoding(best: Decoding) -> SolveAnswer:
+    """The answer from a result of `decode`, whose `optimal` says that no labelling is better."""
     labels, score, bound = np.asarray(best.labels), float(best.score), float(best.bound)
     answer = SolveAnswer(best.method, quality="", labels=labels, score=score, bound=bound)
     return _with_quality(answer, Status(int(best.status)), bool(best.optimal))
@@ -187,7 +194,9 @@ def _by_search(
 
         progress.best_so_far = best_so_far
 
-    on_search.set(follow)  # `decode` calls this with a function that gives its best labelling yet
+    # `decode` finds `follow` in this context variable, and calls it with a function that gives its
+    # best labelling yet. A score of -inf means that it has no allowed labelling so far.
+    on_search.set(follow)
     best = decode(
         question.graph,
         question.potentials,
@@ -201,6 +210,7 @@ def _by_search(
 
 
 def _from_estimate(question: SolveQuestion, found: Estimate) -> SolveAnswer:
+    """The answer from a result of `estimate` or `mini_buckets`, which approximate ln Z."""
     marginals = found.marginals[UNARY] if question.task == "marginals" else None
     answer = SolveAnswer(found.method, "", found.log_partition, marginals, bound=float(found.bound))
     return _with_quality(answer, Status(int(found.status)), bool(found.is_exact))
@@ -218,7 +228,7 @@ def _by_estimate(
 
         progress.best_so_far = best_so_far
 
-    on_search.set(follow)  # `estimate` calls this with a function that gives its latest result
+    on_search.set(follow)  # `estimate` calls `follow` with a function for its latest result
     model = question.graph, question.potentials, question.evidence
     found = estimate(*model, options.seconds, options.seed, max_bytes=options.max_memory * GIB)
     return _from_estimate(question, found)
@@ -231,7 +241,7 @@ def answer(options: argparse.Namespace, progress: SolveProgress) -> SolveAnswer:
     """
     question = progress.question = _read_question(options)
     if options.method == "buckets":
-        progress.stage = "matching mini-buckets"
+        progress.stage = "matching mini-buckets"  # their beliefs are matched to tighten a bound
         model = question.graph, question.potentials, question.evidence
         return _from_estimate(question, mini_buckets(*model))
     if options.method != "messages":
@@ -241,7 +251,7 @@ def answer(options: argparse.Namespace, progress: SolveProgress) -> SolveAnswer:
             elimination = plan_elimination(*model, int(options.max_memory * GIB), question.hidden)
             progress.stage = f"eliminating, at width {elimination.width}"
             return _by_elimination(question, elimination)
-        except TooLargeError:
+        except TooLargeError:  # no order of elimination was found that fits in --max-memory
             if options.method == "exact":
                 raise
     if question.task in ("map", "marginal-map"):

@@ -138,7 +138,7 @@ def _read_states(scanner: _Scanner, name: str) -> list[str]:
     states = None
     for place in scanner.statements():
         scanner.take("type", "discrete", "[")
-        if not re.fullmatch("[0-9]{1,9}", scanner.token):
+        if not re.fullmatch("[0-9]{1,9}", scanner.token):  # at most 9 digits, which fits 32 bits
             scanner.expected("the number of states")
         count = int(scanner.word("the number of states"))
         scanner.take("]", "{")
@@ -239,12 +239,12 @@ def read_bif(path: PathLike) -> Network:
         if not states:
             raise ValueError("there is no variable")
         parents = {name: conditionals[name].parents for name in states}
-        check_size(states, parents)
+        check_size(states, parents)  # raises if the tables would be too large to allocate
         ancestral_order(parents)  # raises if there is a cycle
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     tables = {name: _as_table(scanner, name, conditionals[name], states) for name in states}
-    return Network(states, parents, tables)
+    return Network(states, parents, tables)  # a plain record of these three dicts
 
 
 def _as_words(names: Iterable, what: str) -> list[str]:
@@ -262,7 +262,7 @@ def _lines(network: Network) -> Iterator[str]:
     """The lines of a BIF file: every `variable` declaration, and then every `probability`."""
     names = dict(zip(network.states, _as_words(network.states, "the variables"), strict=True))
     states = {x: _as_words(s, f"the states of {x!r}") for x, s in network.states.items()}
-    yield from ("network unknown {", "}")
+    yield from ("network unknown {", "}")  # the format needs a name, and a `Network` has none
     for name, words in states.items():
         yield f"variable {names[name]} {{"
         yield f"  type discrete [ {len(words)} ] {{ {', '.join(words)} }};"
@@ -278,8 +278,9 @@ def _lines(network: Network) -> Iterator[str]:
 
 
 def write_bif(path: PathLike, network: Network) -> None:
+    """Write a network, through a temporary file that replaces `path` only once it is whole."""
     text = "".join(f"{line}\n" for line in _lines(network))
-    if len(text) > MAX_CHARACTERS:
+    if len(text) > MAX_CHARACTERS:  # `read_bif` would refuse the file
         raise ValueError(f"{path} would be longer than the limit of {MAX_CHARACTERS:,} characters")
     with replacing(path) as draft, open_text(draft, "w", path) as file:
         file.write(text)

@@ -26,8 +26,8 @@ def save(path: PathLike, value: Any) -> None:
 
     Args:
         path: of the file.
-        value: parameters, a `Fit`, its state, a graph, a data set, a query's result, an estimator,
-            or any pytree of them.
+        value: parameters, a `Fit` (the result of `train`), its state, a graph, a data set, the
+            result of a query such as `infer`, an estimator, or any pytree of them.
 
     Raises:
         TypeError: if the value holds something else, such as a function. The error says where.
@@ -40,10 +40,11 @@ def save(path: PathLike, value: Any) -> None:
     """
     if not isinstance(path, PathLike):
         raise TypeError(f"save takes the path first, then the value; got a {type(path).__name__}")
-    writer = Writer()
+    writer = Writer()  # describes the value as JSON and collects its arrays; errors call it "value"
     manifest = json.dumps(
         {"format": FORMAT, "version": VERSION, "value": writer.write(value, "value")}
     )
+    # `draft` is a temporary file.
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr("manifest.json", manifest)
         for index, array in enumerate(writer.arrays):
@@ -57,7 +58,7 @@ def _read(archive: zipfile.ZipFile, name: str) -> bytes:
     """
     if (info := archive.getinfo(name)).compress_type != zipfile.ZIP_STORED:
         raise zipfile.BadZipFile(f"{name} is compressed")
-    del archive.NameToInfo[name]
+    del archive.NameToInfo[name]  # so that a second read of this member fails
     return archive.read(info)
 
 
@@ -93,6 +94,7 @@ def load(path: PathLike, *, like: Any = None) -> Any:
                 manifest = json.loads(_read(archive, "manifest.json"))
                 if isinstance(manifest, dict) and manifest.get("format") == FORMAT:
                     if (version := manifest["version"]) in _READERS:
+                        # The reader rebuilds the value from its JSON, and fetches arrays by number.
                         reader = _READERS[version](lambda index: _read(archive, f"arrays/{index}"))
                         return reader.read_all(manifest["value"], like)
                     problem = (
@@ -101,7 +103,7 @@ def load(path: PathLike, *, like: Any = None) -> Any:
                     )
                 else:
                     problem = "is not a latentsp file"
-        except CannotRebuild as error:
+        except CannotRebuild as error:  # the file is intact, but `like` or an import is lacking
             problem = f"cannot be rebuilt: {error}"
         except (  # whatever a damaged archive or manifest can make the reader raise
             zipfile.BadZipFile,

@@ -62,22 +62,25 @@ def from_fields(name: str, fields: dict[str, Any]) -> Any:
 def upgrade(estimator: Any) -> None:
     """Give an estimator that an earlier release fitted what `fit` now records for prediction."""
     fields = vars(estimator)
-    if "params_" not in fields:
+    if "params_" not in fields:  # the learned weights; without them it was never fitted
         return
-    fields.setdefault("sources_", {})  # the estimated accuracy of each source of votes
+    fields.setdefault("sources_", {})  # the estimated accuracy of each source of noisy labels
     if hasattr(estimator, "scheme") and "scheme_" not in fields:
         # The fit used no tagging scheme, such as BIO. The flag stops `partial_fit` adding one.
         fields |= {"scheme_": None, "_breaks_scheme": True}
-    if "counting_" in fields:
+    if "counting_" in fields:  # the fit is recent enough to have recorded everything below
         return
     # Prediction reads the options as they were at the fit, from names that end in an underscore.
     names = "temperature", "states_per_label", "pairwise", "symmetric", "neighbours"
     fields |= {f"{name}_": getattr(estimator, name) for name in names if hasattr(estimator, name)}
-    # Earlier releases passed messages on every loopy graph, with "trw" unless told otherwise.
-    # They found best labellings with "trw" whatever they were told.
+    # `counting` chooses the approximate entropy, and None now allows exact inference. Earlier
+    # releases took None for "trw" (tree-reweighted) on every loopy graph. For the best joint
+    # labelling, which now reads `_joint_counting`, they used "trw" whatever they were told.
     fields["counting_"] = "trw" if estimator.counting is None else estimator.counting
     fields["_joint_counting"] = "trw"
     fields.setdefault("_columns", {})  # the column names of the data frames seen in training
     fields.setdefault("_odds", 1.0)  # the class weights that a `HiddenCRF` predicts with
-    if "contrast_" in fields:  # it was one scale for all features, and must be one for each
+    # `contrast_` scales the difference between neighbours' features. It was one number for all the
+    # features, and must now be one for each.
+    if "contrast_" in fields:
         fields["contrast_"] = np.full(estimator.n_features_in_, fields["contrast_"])

@@ -8,7 +8,8 @@ import jax
 from latentsp.core.pytree import CLASSES
 from latentsp.graphs.skeleton import Child, Form
 
-# The named tuples that occur in static fields. JSON would turn them into plain lists.
+# The named tuples in a graph's static fields, which describe the shapes of its factors' tables.
+# JSON would turn them into plain lists.
 _NAMED: dict[str, Any] = {"Child": Child, "Form": Form}
 
 
@@ -29,7 +30,7 @@ def _decode(node: Any) -> Any:
 
 def register() -> None:
     """Tell JAX how to serialise each of our pytree classes: by its name and its static fields."""
-    for cls in CLASSES:
+    for cls in CLASSES:  # every dataclass that this package has registered as a pytree
         jax.export.register_pytree_node_serialization(
             cls,
             serialized_name=f"latentsp.{cls.__name__}",

@@ -16,7 +16,9 @@ from latentsp.core.pytree import signature
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.layout import laid_out_again
 
-_PLANNED = ("skeleton", "families", "elimination_order")  # the fields that a file omits
+# The fields that a file omits: the skeleton, which factors share an array in it, and the order of
+# exact elimination. `laid_out_again` computes all three from the others.
+_PLANNED = ("skeleton", "families", "elimination_order")
 
 
 def stored_fields(graph: Graph) -> dict[str, Any]:
@@ -43,7 +45,9 @@ def plan_in_place(graphs: Sequence[Graph]) -> None:
     """
     together: dict[Any, list[Graph]] = {}
     for graph in graphs:
-        # A graph with two axes of state counts is a stack already, and is planned alone.
+        # `is_one_of_many` marks a graph that was padded to match others, which then have the same
+        # `signature`: static fields and array shapes. A graph with two axes of state counts is a
+        # stack already, and is planned alone.
         is_padded = graph.is_one_of_many and graph.num_states.ndim == 1
         together.setdefault(signature(graph) if is_padded else id(graph), []).append(graph)
     for alike in together.values():
@@ -53,4 +57,5 @@ def plan_in_place(graphs: Sequence[Graph]) -> None:
             stack = laid_out_again(stacked(alike))
             planned = [jax.tree.map(operator.itemgetter(i), stack) for i in range(len(alike))]
         for graph, complete in zip(alike, planned, strict=True):
+            # A graph is frozen, hence `vars`. Planning one alone clears its flag, so keep that.
             vars(graph).update(vars(complete), is_one_of_many=graph.is_one_of_many)

@@ -3,8 +3,6 @@
 A number, a string or None is its own node. Any other node is a dict, one of whose keys says what it
 describes: "array", "dict", "record" (one of our dataclasses), "node" (any other pytree class), and
 so on. A file holds no code, so a class of the user's is rebuilt from a template, called `like`.
-
-A graph's *skeleton* is its index arrays, without names or scores.
 """
 
 import dataclasses
@@ -105,6 +103,7 @@ class Writer:
             return value
         if codec := codec_name(value):  # a date, an enum, a data frame or the like
             try:
+                # A codec's `parts` takes a value apart, and its `build` puts it together again.
                 parts = CODECS[codec].parts(value)
             except TypeError as error:
                 raise TypeError(f"cannot save {place}, a {name}: {error}") from None
@@ -123,11 +122,13 @@ class Writer:
         if RECORDS.get(name) is type(value):
             return {"record": name, "fields": named(_fields(value))}
         if type(value) is Graph:
-            return {"graph": named(graphs.stored_fields(value))}
-        if estimators.is_estimator(value):
+            return {"graph": named(graphs.stored_fields(value))}  # without its derived index arrays
+        if estimators.is_estimator(value):  # one of our scikit-learn estimators
             return {"estimator": name, "fields": named(estimators.stored_fields(value), True)}
         if not in_estimator:
             return self._pytree(value, place)
+        # Try a built-in equivalent, such as a dict for a `Counter`. Without one, `value` comes
+        # back.
         if (plain := estimators.as_plain(value)) is value:
             raise TypeError(
                 f"cannot save {place}, a {name}: loading would have to run that class's code. Use "
@@ -138,11 +139,11 @@ class Writer:
     def _array(self, value: Any, child: Callable[[Any, int], Node]) -> Node:
         """Numbers go into `self.arrays`. `child` writes strings and objects into the node."""
         array, is_scalar = np.asarray(value), isinstance(value, np.generic)
-        if array.dtype.kind in "OUST":
+        if array.dtype.kind in "OUST":  # objects, or any of NumPy's three kinds of string
             items = [child(item, i) for i, item in enumerate(array.ravel().tolist())]
             dtype = f"|{array.dtype.kind}"
             return {"objects": items, "dtype": dtype, "shape": array.shape, "scalar": is_scalar}
-        self.arrays.append(array.astype(array.dtype.newbyteorder("<"), copy=False))
+        self.arrays.append(array.astype(array.dtype.newbyteorder("<"), copy=False))  # little-endian
         return {
             "array": len(self.arrays) - 1,
             "dtype": array.dtype.name,
@@ -173,7 +174,8 @@ class Reader:
 
     def __init__(self, array_bytes: Callable[[int], bytes]) -> None:
         self._array_bytes = array_bytes
-        self._unplanned: list[Graph] = []  # graphs that were read, and still lack their skeletons
+        # The graphs read so far. A file omits their derived index arrays, which `read_all` adds.
+        self._unplanned: list[Graph] = []
 
     def read_all(self, node: Node, like: Any) -> Any:
         """Read a file's root node, and then complete all its graphs together."""
@@ -182,6 +184,7 @@ class Reader:
         return value
 
     def read(self, node: Node, like: Any = None) -> Any:
+        """The value that `Writer.write` described by this node."""
         if not isinstance(node, dict):
             return node
         if "array" in node:
@@ -214,6 +217,7 @@ class Reader:
         return _SEQUENCES[kind](map(self.read, items, like if fits else [None] * len(items)))
 
     def _array(self, node: Node, like: Any) -> Any:
+        """A stored array of numbers, as the kind it was: JAX array, NumPy array or scalar."""
         dtype = jnp.dtype(node["dtype"]).newbyteorder("<")
         array = np.frombuffer(self._array_bytes(node["array"]), dtype).reshape(node["shape"]).copy()
         if hasattr(like, "shape") and tuple(like.shape) != array.shape:

@@ -40,11 +40,12 @@ _MOVED: dict[str, list[type]] = {
 
 def _restore_graph(graph: Graph, state: dict) -> None:
     """Unpickle a graph, and lay out its skeleton again if an earlier release pickled it."""
-    is_old = "elimination_order" not in state
+    is_old = "elimination_order" not in state  # earlier releases lacked this field
     # One of several graphs that were padded together keeps its skeleton, so that they still stack.
     # A junction tree cannot, since it needs a plan of elimination.
     is_one_of_many = state.get("is_one_of_many") and state["num_states"].ndim == 1
     if is_old and (not is_one_of_many or state["is_junction_tree"]):
+        # Drop the old orders of computation, under each name that they have had.
         kept = {k: v for k, v in state.items() if k not in ("sweep", "descent", "skeleton")}
         state = vars(laid_out_again(Graph(**kept)))
     vars(graph).update(state)

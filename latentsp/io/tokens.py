@@ -109,6 +109,7 @@ class Tokens:
         """The next `count` words, each an integer from `low` to `high`."""
         words = self.take(count, what)
         for offset, word in enumerate(words):
+            # The bound on the length keeps `int` from parsing a huge string.
             is_integer = word.isascii() and word.isdigit() and len(word) < 20
             if not is_integer or not low <= int(word) <= high:
                 # A large upper bound is a limit of this reader's, and not a rule of the format.

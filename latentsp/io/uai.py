@@ -51,7 +51,7 @@ def read_uai(
 
     Returns:
         A graph and its potentials, which are natural logs in float64. Variables keep their numbers.
-        Factors are merged, and grouped under the name of their shape, such as "3x2".
+        Factors on the same variables are added up, and each group is named by its shape, as "3x2".
 
     Raises:
         ValueError: if the file is malformed or too large, or the rows of a BAYES table do not sum
@@ -67,6 +67,8 @@ def read_uai(
     """
     if not 1 < log_base < math.inf:
         raise ValueError(f"log_base must be above 1; got {log_base}")
+    # `Tokens` takes the file's words in order. `integer(what, low, high)` checks the next one's
+    # range, and `fail` raises a `ValueError` that names the line.
     tokens = Tokens(path)
     (header,) = tokens.take(1, "the header")
     if header.upper() not in ("MARKOV", "BAYES"):
@@ -76,7 +78,7 @@ def read_uai(
     if size * max(counts, default=1) > MAX_ENTRIES:
         tokens.fail(f"variables × the largest state count exceeds the limit of {MAX_ENTRIES:,}")
 
-    tables: dict[Axes, np.ndarray] = {}
+    tables: dict[Axes, np.ndarray] = {}  # by scope; `Axes` is a tuple of ints
     scale = math.log(log_base) if holds_logs(path) else None
     must_sum_to_one = header.upper() == "BAYES" and not as_given
     for index, scope in enumerate(_read_scopes(tokens, counts)):
@@ -144,7 +146,7 @@ def _read_table(
     size = tokens.integer(f"the size of {what}", 0, MAX_ENTRIES)
     if size != math.prod(shape):
         tokens.fail(f"{what} declares {size} entries, but its scope has {math.prod(shape)}")
-    tokens.expect(size, what)
+    tokens.expect(size, what)  # fail on a short file before allocating the table
     scores = np.empty(size)
     for first in range(0, size, PIECE):
         scores[first : first + PIECE] = _read_scores(
@@ -195,6 +197,7 @@ def _choose_groups(tables: dict[Axes, np.ndarray]) -> list[tuple[Axes, list[Axes
                 growth = math.prod(joint) * (len(members) + len(scopes))
                 growth -= math.prod(other) * len(members)
                 options.append((growth, i, joint))
+        # The growth is the new tables' own entries plus padding, which may be as large again.
         if options and min(options)[0] <= 2 * math.prod(shape) * len(scopes) + TOLERATED_PADDING:
             _, i, joint = min(options)
             groups[i] = joint, groups[i][1] + scopes
@@ -207,6 +210,7 @@ def _assemble(
     counts: list[int], tables: dict[Axes, np.ndarray]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The graph and its potentials, from the state counts and each scope's table of scores."""
+    # The key UNARY holds the variables' own scores, padded to the most states.
     potentials = {UNARY: np.zeros((len(counts), max(counts, default=1)))}
     for scope, table in tables.items():
         if len(scope) == 1:
@@ -219,6 +223,7 @@ def _assemble(
         groups[name] = np.array(scopes, np.int32).reshape(len(scopes), len(shape))
         potentials[name] = np.zeros((len(scopes), *shape))
         for row, scope in enumerate(scopes):
+            # `corner` indexes the leading part of the padded table in this row.
             potentials[name][corner(row, tables[scope].shape)] = tables[scope]
     return factor_graph(np.array(counts, np.int32), groups), potentials
 
@@ -244,7 +249,8 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     Args:
         path: of the file. It gets natural logs if it is named `.LG`, otherwise weights. A further
             `.gz` or `.xz` compresses it.
-        graph, potentials: as for `infer`. Structured potentials become dense tables.
+        graph, potentials: the model's structure and its dict of scores, as for `infer`. Compact
+            forms such as `Potts` become dense tables.
 
     Raises:
         ValueError: as for `infer`, and for more than 2²⁷ table entries.
@@ -256,12 +262,13 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     tables = checked_tables(graph, potentials, evidence=None, max_entries=MAX_ENTRIES)
-    factors = list(tables.terms())
-    if tables.constant:
+    factors = list(tables.terms())  # (scope, unpadded table) for each variable and each factor
+    if tables.constant:  # a score that every labelling gets becomes a factor on no variable
         factors.append(Term((), np.array(tables.constant)))
     show = _as_logarithm if holds_logs(path) else _as_weight
     with replacing(path) as draft, open_text(draft, "w", path) as file:
         print("MARKOV", graph.num_variables, sep="\n", file=file)
+        # A variable that is padding has no states, and is written with one.
         print(*np.maximum(graph.num_states, 1), file=file)
         print(len(factors), file=file)
         for scope, _ in factors:

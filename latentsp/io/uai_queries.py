@@ -18,7 +18,7 @@ from latentsp.model.evidence import check_evidence, only_plain
 
 def _sample_ends(words: list[str], start: int) -> list[int]:
     """The index after each sample, or [] if the words from `start` on are not whole samples."""
-    ends = []
+    ends = []  # below, the bound on a word's length keeps `int` from parsing a huge string
     while start < len(words) and words[start].isdecimal() and len(words[start]) < 20:
         start += 1 + 2 * int(words[start])
         ends.append(start)
@@ -64,6 +64,8 @@ def read_evidence(path: PathLike, graph: Graph) -> np.ndarray:
     >>> lsp.read_evidence("chain.evid", lsp.chain(3, 2)).tolist()
     [-1, -1, 0]
     """
+    # `Tokens` takes the file's words in order. `integer(what, low, high)` checks the next one's
+    # range, and `fail` raises a `ValueError` that names the line.
     tokens, size = Tokens(path), graph.num_variables
     lines = [words for line in tokens.text.splitlines() if (words := line.split())]
     if _holds_several_samples(lines):
@@ -102,8 +104,8 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
         evidence: (N,) states with -1 for unknown.
 
     Raises:
-        ValueError: if the evidence is a mask, or does not fit the graph.
-        TypeError: for `Shares` or a `Likelihood`.
+        ValueError: if the evidence is a mask of allowed states, or does not fit the graph.
+        TypeError: for `Shares` (bounds on the states' frequencies) or a soft `Likelihood`.
         OSError: if the file cannot be written.
 
     >>> from pathlib import Path
@@ -112,11 +114,11 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
     >>> Path("chain.evid").read_text().strip()
     '1 2 0'
     """
-    states = check_evidence(graph, only_plain(evidence, "an evidence file"))
+    states = check_evidence(graph, only_plain(evidence, "an evidence file"))  # raises those errors
     if states is None or states.ndim != 1:
         raise ValueError("an evidence file holds single states: give (N,) integers, not a mask")
     (observed,) = np.nonzero(states >= 0)
-    with replacing(path) as draft, open_text(draft, "w", path) as file:
+    with replacing(path) as draft, open_text(draft, "w", path) as file:  # written atomically
         print(len(observed), *np.column_stack([observed, states[observed]]).ravel(), file=file)
 
 
@@ -128,7 +130,8 @@ def read_query(path: PathLike, graph: Graph) -> np.ndarray:
         graph: the model's.
 
     Returns:
-        Their indices, in file order. The `hidden` of `decode` and `exact` is a mask of the others.
+        Their indices, in file order. The others are summed out: give a mask of those as the
+        argument `hidden` of `decode` or `exact`.
 
     Raises:
         ValueError: if the file is malformed, or a variable is repeated or out of range.

@@ -77,6 +77,7 @@ def _member(module: str, name: str, member: str) -> enum.Enum:
 # The keys are written into files. Each is a top-level package and the name of a class.
 CODECS: dict[str, Codec] = {
     "enum": Codec(_member_parts, _member),
+    # `Status` is our enum of a computation's outcomes, and is stored by its number.
     "latentsp.Status": Codec(lambda status: (status.value,), Status),
     "builtins.complex": Codec(lambda z: (z.real, z.imag), complex),
     "builtins.range": Codec(lambda r: (r.start, r.stop, r.step), range),

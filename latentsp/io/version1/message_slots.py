@@ -1,16 +1,13 @@
 """Where the first release kept each message, so that saved ones can be put in factor order.
 
 A *slot* is one position of one factor, and holds the message from the node there. A *layer* is the
-nodes of one shape: the variables, or some inner regions. A *port* is the slots whose messages were
-computed together, and a schedule *step* is the nodes that were updated together.
+nodes of one shape: the variables, or some inner regions (sets of variables inside a factor). A
+*group* is the factors under one name. A *port* is the slots whose messages were computed together,
+and a schedule *step* is the nodes that were updated together.
 
 That release stored each layer's messages as (slots, states), ordered by step and then by port. The
 schedule depended on all the graphs that were padded together. This file is a frozen copy of that
 numbering, constants included: never change it.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
 """
 
 from collections.abc import Sequence
@@ -30,10 +27,10 @@ _Slots = dict[tuple[str, str], np.ndarray]  # (group, layer) -> (F, positions) r
 def _ports(graph: Graph) -> list[_Port]:
     """A port for each position; but one for all positions of a square or a high-arity factor."""
     ports: list[_Port] = []
-    for name in graph.factors:
+    for name in graph.factors:  # the groups that have any factor
         group = graph.groups[name]
         is_one_port = group.is_high_arity or (group.arity == 2 and len(set(group.shape)) == 1)
-        for layer, axes in group.axes.items():
+        for layer, axes in group.axes.items():  # `axes` has an item for each position in the layer
             every = tuple(range(len(axes)))
             parts = [every] if is_one_port else [(position,) for position in every]
             ports += [(name, layer, part) for part in parts]
@@ -43,6 +40,7 @@ def _ports(graph: Graph) -> list[_Port]:
 def _targets(graph: Graph, port: _Port) -> np.ndarray:
     """The node of each of the port's slots, position after position; -1 if there is none."""
     name, layer, positions = port
+    # `children[layer]` is (rows, positions) nodes, and `outer` marks the rows that are factors.
     nodes = graph.groups[name].children[layer].T[list(positions)]
     return np.where(graph.groups[name].outer, nodes, -1).ravel()
 
@@ -62,7 +60,7 @@ def _balanced_steps(graph: Graph, ports: list[_Port]) -> _Steps:
     # The nodes of a colour go to its steps in rotation, the busiest first.
     by_load = np.argsort(-load, kind="stable")
     rank = np.empty_like(by_load)
-    rank[by_load] = rank_within(colours[by_load])
+    rank[by_load] = rank_within(colours[by_load])  # numbers the nodes of each colour from 0
     steps = (np.cumsum(num_steps) - num_steps)[colours] + rank % num_steps[colours]
     splits = np.cumsum([len(work[layer]) for layer in graph.layers])[:-1]
     return dict(zip(graph.layers, np.split(steps, splits), strict=True))
@@ -76,6 +74,7 @@ def _numbering(graphs: Sequence[Graph]) -> tuple[list[_Slots], dict[str, int]]:
     """For each graph, the stored row of each slot; and the number of rows that each layer had."""
     first, ports = graphs[0], _ports(graphs[0])
     # A short schedule was unrolled, with a step for each colour. A longer one ran as a loop.
+    # The limits 2,000, 8 and 2 are that release's own, and must be matched to get its numbering.
     schedules = [graph.colours for graph in graphs]
     is_large = sum(group.scopes.size for group in first.groups.values()) > 2_000
     is_unrolled = _num_steps(schedules) * len(ports) <= (8 if is_large else 2)
@@ -131,6 +130,7 @@ def in_factor_order(
         for layer in first.groups[name].axes:
             slots = np.stack([of_graph[name, layer] for of_graph in numbered])[graph_ids]
             part = saved[layer][examples, slots]  # the last row, which -1 picks, was all zeros
+            # Pad to the longest message.
             parts.append(resize(part, (*part.shape[:3], first.node_states)))
-        messages[name] = namespace(parts).concatenate(parts, 2)
+        messages[name] = namespace(parts).concatenate(parts, 2)  # in NumPy or JAX, as the parts are
     return messages

@@ -2,11 +2,9 @@
 
 That version stored a graph's arrays, but not what kind of graph it is, so that is worked out here.
 A *group* is the factors whose scores come in one array. Its masks mark the rows that are "real"
-(not padding), "outer" (factors) and "inner" (regions inside a factor, in a region graph). In the
-functions, `like` is the template that the user gave to `load`, if any.
-
-In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
-messages as a variable does.
+(not padding), "outer" (factors) and "inner" (regions inside a factor, in a region graph). A *stack*
+is graphs padded to one shape, with an extra first axis on every array. In the functions, `like` is
+the template that the user gave to `load`, if any.
 """
 
 import operator
@@ -50,8 +48,8 @@ def recompile(stored: Stored, like: Graph | None) -> Graph:
     # Without a loop, the arrays are the same for a factor graph, region graph or junction tree.
     if graph.is_forest:
         return like
-    # With a loop, `like` must be of the same kind. A junction tree that was not recognised as one
-    # still matches a template with the same order of elimination.
+    # With a loop, `like` must be of the same kind. A junction tree whose order of elimination, kept
+    # in `rank`, happens to be breadth first is not recognised, but matches a `like` of that order.
     is_as_exact = like.is_junction_tree == graph.is_junction_tree or (
         like.is_junction_tree and np.array_equal(like.rank, stored["rank"])
     )
@@ -69,7 +67,7 @@ def _breadth_first(stored: Stored) -> tuple[np.ndarray, bool]:
     """Each variable's place in a breadth-first order, and whether the factors form a loop."""
     groups, size = stored["groups"].values(), len(stored["num_states"])
     scopes = [group["scopes"][group["outer"]] for group in groups if group["outer"].any()]
-    rank, predecessor = spanning.breadth_first(size, scopes)
+    rank, predecessor = spanning.breadth_first(size, scopes)  # a root's predecessor is `size`
     # A factor on k variables makes k - 1 links. A forest has one for each variable that is no root.
     links = sum(rows[:, 1:].size for rows in scopes)
     return rank, links > int((predecessor < size).sum())
@@ -97,7 +95,10 @@ def _is_junction_tree(stored: Stored) -> bool:
 def _compiled(
     stored: Stored, like: Graph | None, is_region_graph: bool, is_junction_tree: bool
 ) -> Graph:
-    """Compile one stored graph as the given kind, with the colouring that it had."""
+    """Compile one stored graph as the given kind, with the colouring that it had.
+
+    The colours fix the order in which messages are updated, and so where saved ones were stored.
+    """
     counts, groups, shapes = stored["num_states"], stored["groups"], _shapes(stored, like)
     known = None if is_region_graph else _as_sequence_or_grid(stored, shapes[UNARY][0])
     graph = known or compile_graph(
@@ -110,7 +111,8 @@ def _compiled(
     )
     if is_junction_tree:
         graph = junction_tree(graph, max_entries=2**62)  # no limit: it met one before it was saved
-    # A graph that shows any padding was one of several that were padded to the same shapes.
+    # A graph that shows any padding, such as a variable with no states, was one of several that
+    # were padded to the same shapes. `is_one_of_many` records that.
     is_whole = counts.all() and all(group["real"].all() for group in groups.values())
     is_padded = not is_whole or shapes != _shapes(stored, like=None)
     return replace(graph, is_one_of_many=True) if is_padded and known is None else graph
@@ -130,7 +132,7 @@ def _shapes(stored: Stored, like: Graph | None) -> dict[str, Axes]:
         rows = group["scopes"][group["real"]]
         shapes[name] = tuple(counts[rows].max(0).tolist()) if len(rows) else ()
         shapes[name] = shapes[name] or shapes[UNARY] * rows.shape[1]  # if every row is padding
-    if like is None or not like.is_one_of_many:
+    if like is None or not like.is_one_of_many:  # there is no padded template
         return shapes
     if sizes != {name: (shape[0], len(shape) - 1) for name, shape in like.shapes.items()}:
         return shapes
@@ -144,7 +146,7 @@ def _as_sequence_or_grid(stored: Stored, states: int) -> Graph | None:
     """
     counts, groups, graph = stored["num_states"], stored["groups"], None
     if groups.keys() == {"edges", "start", "end"}:
-        graph = sequence(counts > 0, states)
+        graph = sequence(counts > 0, states)  # a chain over the variables that are not padding
     elif groups.keys() == {"horizontal", "vertical"}:
         # A grid has one horizontal edge fewer than variables in each of its rows.
         height = len(counts) - len(groups["horizontal"]["scopes"])
@@ -183,7 +185,7 @@ def _merges(groups: dict[str, Stored]) -> tuple[Merge, ...]:
             merge,
             source_rows=real[merge.source][merge.source_rows],
             target_rows=real[merge.target][merge.target_rows]
-            if merge.target != UNARY
+            if merge.target != UNARY  # a merge into the unary scores targets variables, not rows
             else merge.target_rows,
         )
         for merge in merges

@@ -1,10 +1,8 @@
 """Read format version 1, which stored most of latentsp's classes without their static fields.
 
-Such a class was written like a user's pytree: by its name and a list of children. Its static fields
-are worked out again where that is possible, and otherwise taken from the user's template, `like`.
-
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
+Such a class was written like a user's pytree: as a JSON *node* with its name under "node", a list
+of "children", and perhaps their "names". Its static fields are worked out again where that is
+possible, and otherwise taken from the user's template, `like`.
 """
 
 import dataclasses
@@ -57,10 +55,12 @@ def _is_ours(node: Node, like: Any) -> bool:
 def _checked_bucket(bucket: Bucket, like: Bucket) -> Bucket:
     """Check a bucket of a data set, whose static fields were copied from the template `like`.
 
-    They are right only if both have the same graphs. The claim that every variable has a label is
-    kept only if both have the same labels too.
+    A bucket is batches of examples whose graphs are padded to one shape. `sizes` has each graph's
+    unpadded size, and `graph_ids` each example's graph. The copied fields are right only if both
+    have the same graphs. `is_complete`, that every variable has a label, needs equal labels too.
     """
     read, given = ((x.sizes, [batch.graph_ids for batch in x.batches]) for x in (bucket, like))
+    # Reading a graph returns the template's own object if it is the same graph, hence `is`.
     if bucket.graphs is not like.graphs or not are_equal(read, given):
         raise CannotRebuild("it holds a Dataset, so pass `like=` one with the same graphs")
     has_same_labels = are_equal(*([batch.labels for batch in x.batches] for x in (bucket, like)))
@@ -71,13 +71,14 @@ class Version1Reader(Reader):
     """Differs from version 2's reader only for nodes that are written as general pytrees."""
 
     def pytree(self, node: Node, like: Any) -> Any:
+        """Rebuild a node that names a pytree class. `Reader.read` calls this for each such node."""
         if not _is_ours(node, like):
             return self._from_template(node, like)
         name = node["node"]
         # The first release stored a graph's schedule after these children; it is not needed.
         nodes = dict(zip(_CHILDREN[name], node["children"], strict=False))
         if name not in ("Graph", "Group", "Merge"):
-            return self.record(RECORDS[name], nodes, None)
+            return self.record(RECORDS[name], nodes, None)  # the dataclass, from its fields' nodes
         arrays = {key: self.read(item) for key, item in nodes.items()}
         if name != "Graph":  # a part of a graph stays a dict, until the graph is compiled again
             return arrays
@@ -90,6 +91,7 @@ class Version1Reader(Reader):
             if "names" in node:
                 node["names"] = [*node["names"], f".{field}"]
         value = super().pytree(node, like)
+        # A sparse matrix's width is static, so it came from `like`, and may be too small.
         if isinstance(value, SparseRows) and np.max(value.columns, initial=0) >= value.num_columns:
             raise CannotRebuild("it holds sparse features with more columns than `like` has")
         return _checked_bucket(value, like) if isinstance(value, Bucket) else value

@@ -5,10 +5,9 @@ against the parameters and the data, so such a state stays as it is until a run 
 Two releases wrote that version. The first named no optimizer, and stored messages in the order in
 which its schedule computed them, rather than by factor.
 
-A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
-in batches, whose inputs have one shape.
-
-A *slot* is one variable of one factor, and holds the message between them.
+The current layout holds `Arrays`: dicts from each leaf's path to the leaf, as `named` makes them. A
+state's `kind` is its optimizer's name. The *step rule* of L-BFGS accepts or rejects each trial step
+and decides when to stop, from a `DescentHistory`.
 """
 
 import re
@@ -69,10 +68,11 @@ def _named_like(template: optax.OptState, leaves: Sequence[Array]) -> Arrays:
     A run may resume with a schedule in place of a constant rate, or the reverse, and only a
     schedule has a step count. So if the shapes differ, schedules' counts are skipped on both sides.
     """
-    links, _ = optax_states.flatten_chain(template)
+    links, _ = optax_states.flatten_chain(template)  # the state of each link of an `optax.chain`
     expected = named(links)
     if [x.shape for x in expected.values()] == [x.shape for x in leaves]:
         return dict(zip(expected, leaves, strict=True))
+    # Drop the states of learning rates, which are empty or hold only a schedule's count.
     without_rates = jax.tree.map(
         lambda node: None if optax_states.is_rate_state(node) else node,
         links,
@@ -116,19 +116,23 @@ def _from_first_lbfgs(
     Its ring buffer of pairs (a move, and the change in the gradient) was not preconditioned, and
     may be longer than the current one.
     """
+    # `metric` maps moves and gradients to the coordinates in which pairs are now kept.
     fresh = lbfgs.init(params)._replace(metric=preconditioner)
     moves, changes, weights, num_added, recent_values, _, _, smoothing, _ = leaves
     if moves.shape[1:] != fresh.units.shape:
         raise ValueError(_MISFIT)
-    # Take the newest pairs that fit, oldest first. A pair's weight is 0 if it was never filled.
+    # Take the newest pairs that fit, oldest first. A pair's weight is 1 / (move · change), or 0 if
+    # it was never filled.
     kept = min(len(weights), len(fresh.pairs.weights))
     newest = (num_added + jnp.arange(-kept, 0, dtype=jnp.int32)) % len(weights)
     moves = jax.vmap(preconditioner.transform_move)(moves[newest].astype(float))
     changes = jax.vmap(preconditioner.transform_gradient)(changes[newest].astype(float))
     weights = weights[newest].astype(float)
-    # The current L-BFGS also has a unit for each weight, which the last pair supplies.
+    # The current L-BFGS also scales each parameter by a unit, estimated from running sums of
+    # `squares` of the pairs. The last pair supplies them, if it was filled; else the units stay 0.
     refined = lbfgs.refined_units(fresh.squares, moves[-1], changes[-1])
     units, squares = select(weights[-1] > 0, refined, (fresh.units, fresh.squares))
+    # Put the kept pairs at the end of empty buffers. The first field, `turn`, is a counter.
     buffers = (
         jnp.concatenate([empty[kept:], rows])
         for empty, rows in zip(fresh.pairs[1:], (moves, changes, weights), strict=True)
@@ -136,7 +140,7 @@ def _from_first_lbfgs(
     pairs = lbfgs.Pairs(fresh.pairs.turn, *buffers).rescaled(jnp.where(units > 0, units, 1))
     # Only at temperature 0 did that release train at a higher one, which it called `smoothing`.
     temperature = jnp.where(temperature > 0, temperature, smoothing.astype(float))
-    # A `trust` of 1 tells L-BFGS to keep the pairs.
+    # `recent` is the latest objectives. `trust` scales the inverse curvature, so 1 keeps it.
     history = DescentHistory.fresh(temperature)._replace(recent=recent_values, trust=full((), 1))
     return fresh._replace(pairs=pairs, units=units, squares=squares), history
 
@@ -144,7 +148,9 @@ def _from_first_lbfgs(
 def _second_history(*leaves: Array) -> DescentHistory:
     """Convert the arrays that the second release stored for the step rule of L-BFGS.
 
-    Its `phase` numbered the kinds of evaluation. It had no multiplier on the sweeps of a trial.
+    Its `phase` numbered the kinds of evaluation: 1 was a trial, which moves the weights, and 4 a
+    check, which lets the messages converge. `effort` multiplies a trial's rounds of message
+    passing. That release had none, so it is 1. The other fields carry over as they are.
     """
     recent, temperature, *unchanged, phase, trust, has_lagged = leaves
     was_trial, was_check, effort = phase == 1, phase == 4, np.int32(1)
@@ -163,6 +169,7 @@ def _from_plain_adam(state: TrainState, params: optax.Params) -> adam.AdamState:
     if [x.shape for x in jax.tree.leaves(template)] != [x.shape for x in state.optimizer]:
         raise ValueError(_MISFIT)
     count, mu, nu = jax.tree.unflatten(jax.tree.structure(template), state.optimizer)[0]
+    # The current Adam keeps each moment as one flat vector over all the parameters.
     return adam.init(params)._replace(moments=optax.ScaleByAdamState(count, flat(mu), flat(nu)))
 
 
@@ -171,17 +178,19 @@ def _by_factor(
 ) -> list[HostOrDevice]:
     """Reorder the messages that the first release kept for a data set, to be `template`'s leaves.
 
-    For each batch, `template` has the messages of the free and of the clamped problem (inference
-    without and with the labels). Wherever those are not empty, `leaves` has one array of
-    (examples, slots, states) for each layer of nodes.
+    A data set is buckets, whose graphs are padded to one shape, and each bucket is batches. For
+    each batch, `template` has None or two sets of messages: of inference without and with the
+    labels. For each set that is not empty, `leaves` has an (examples, slots, states) array for each
+    layer: the variables, or a group of regions inside factors. A slot is a position of a factor.
     """
     saved, converted = iter(leaves), []
     for bucket, batches in zip(data.buckets, template, strict=True):
+        # These give the index of each example's graph in the bucket.
         graph_ids = [batch.graph_ids for batch in bucket.batches]
-        if not is_concrete(bucket.graphs, graph_ids):
+        if not is_concrete(bucket.graphs, graph_ids):  # they are traced
             raise ValueError(_NEEDS_THE_GRAPH)
         on_host = replace(bucket, graphs=to_host(bucket.graphs))
-        graphs = [on_host.graph(index) for index in range(len(bucket.sizes))]
+        graphs = [on_host.graph(index) for index in range(len(bucket.sizes))]  # one size per graph
         for ids, problems in zip(to_host(graph_ids), batches, strict=True):
             for _ in (kept for kept in problems or () if kept.arrays):
                 # This takes the next few of the saved arrays, one for each layer.
@@ -191,9 +200,13 @@ def _by_factor(
 
 
 class _Version1(Migration):
-    """Converts a `TrainState` of version 1, when a run resumes from it."""
+    """Converts a `TrainState` of version 1, when a run resumes from it.
+
+    Training looks this up in `MIGRATIONS` by the state's version, and calls the methods below.
+    """
 
     def for_optax(self, state: TrainState, template: optax.OptState) -> TrainState:
+        """Convert the state for a user's optax optimizer, whose own state is like `template`."""
         kind = optax_states.kind_of(template)
         if state.kind == lbfgs.KIND:
             return state  # the caller refuses it, as another optimizer's
@@ -208,6 +221,7 @@ class _Version1(Migration):
         make_preconditioner: Callable[[], Preconditioner],
         temperature: Array,
     ) -> TrainState:
+        """Convert the state for the default L-BFGS or Adam. `stopping` is the step rule's part."""
         leaves, kind = state.optimizer, lbfgs.KIND
         if state.kind == lbfgs.KIND:  # only the second release named its optimizer
             arrays = dict(zip(_LBFGS, leaves, strict=False))
@@ -220,6 +234,7 @@ class _Version1(Migration):
         return replace(state, optimizer=arrays, stopping=history, kind=kind, version=VERSION)
 
     def saved_messages(self, state: TrainState, data: Dataset, template: Store) -> Store | None:
+        """The saved messages, arranged like `template`; None if they do not fit the data."""
         leaves = state.messages
         if any(leaf.ndim == 3 for leaf in leaves):  # the first release's (examples, slots, states)
             leaves = _by_factor(data, template, leaves)
@@ -232,13 +247,14 @@ class _Version1(Migration):
 def _messages_by_factor(graph: Graph, old: Messages) -> Messages | None:
     """Reorder the messages of one inference by the first release; None for any other messages.
 
-    That release keyed its arrays by layer of nodes, so only its messages have the key "unary".
+    That release keyed its arrays by what receives the messages, with "unary" for the variables.
+    Later ones key them by the factors' names, which cannot be "unary".
     """
     if UNARY not in old.arrays:
         return None
     if not is_concrete(graph):
         raise ValueError(_NEEDS_THE_GRAPH)
-    saved = {layer: x[None] for layer, x in to_host(old.arrays).items()}
+    saved = {layer: x[None] for layer, x in to_host(old.arrays).items()}  # a batch of one example
     arrays = in_factor_order([to_host(graph)], np.zeros(1, int), saved)
     return None if arrays is None else Messages({name: x[0] for name, x in arrays.items()})
 
