@@ -1,14 +1,15 @@
 """Build a `Model` from a user's potentials, and turn its beliefs back into marginals.
 
 Potentials are keyed by "unary" and by *group*, a set of factors whose scores arrive in one array
-with a row for each factor. A model holds one array for each *family*, a set of groups that the
-algorithms treat alike, and one array for the nodes: the variables, and then any inner regions.
+with a row for each factor. Once `Checked`, each is a `Factor`: a dense `Table`, or a structured
+kind such as `Potts`, with one array, `_parameters`. A model holds one array for each *family*, a
+set of groups that the algorithms treat alike, with a row of *entries* for each factor: the scores
+that it can take. It also holds one array for the *nodes*, which receive messages: the variables,
+and in a region graph the *inner regions*, the factors whose variables all lie in a larger factor.
 
-Everything here stays in NumPy if its arguments are NumPy arrays, and then compiles nothing.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
+Everything here stays in NumPy if its arguments are NumPy arrays, and then compiles nothing:
+`namespace` picks `numpy` or `jax.numpy` to suit them. In `take`, `add_at` and `set_at`, an index
+of -1 is padding and is skipped.
 """
 
 import math
@@ -20,12 +21,12 @@ import numpy as np
 from latentsp.core.arrays import add_at, namespace, per_row, resize, set_at, take
 from latentsp.core.axes import Axes, Entries, HostOrDevice
 from latentsp.core.numerics import cancelling_sum, in_three_parts, two_sum
-from latentsp.core.semirings import finite
+from latentsp.core.semirings import finite  # replaces -inf by 0
 from latentsp.factors.base import Factor
 from latentsp.factors.cardinality import Cardinality
 from latentsp.factors.table import Table
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.graphs.skeleton import Form
+from latentsp.graphs.skeleton import Form  # a family's table shape and inner regions
 from latentsp.model.counting import Counting, CountingRule
 from latentsp.model.evidence import CheckedLabel, with_evidence
 from latentsp.model.model import Model, Scores
@@ -63,8 +64,9 @@ def _with_every_key(graph: Graph, potentials: Checked) -> Checked:
     for name, (size, *shape) in graph.shapes.items():
         if name == UNARY and name not in complete:
             complete[name] = Table.of_shape(np.zeros((size, *shape), dtype), tuple(shape))
+        # A dense table on many variables is too large. A `Cardinality` can give them one score.
         elif name not in complete and graph.groups[name].is_high_arity:
-            complete[name] = Cardinality(np.zeros(1, dtype))  # a dense table would be too large
+            complete[name] = Cardinality(np.zeros(1, dtype))
         elif name not in complete:
             complete[name] = Table.of_shape(np.zeros(shape, dtype), tuple(shape))
     return complete
@@ -73,7 +75,8 @@ def _with_every_key(graph: Graph, potentials: Checked) -> Checked:
 def _without_padding(graph: Graph, potentials: Checked) -> Checked:
     """Overwrite the groups' padding, which may hold anything, even NaN.
 
-    A factor that is padding scores 0. In a table, a state that its variable lacks scores -inf.
+    A factor that is padding, and so is False in `group.real`, scores 0. In a table, a state that
+    its variable lacks scores -inf.
     """
     cleaned: Checked = {}
     shared: dict[tuple, HostOrDevice] = {}
@@ -115,8 +118,9 @@ def _addends(values: HostOrDevice, rows: HostOrDevice, size: int) -> list[HostOr
 def _add_duplicates(graph: Graph, given: Checked) -> tuple[Checked, RoundingErrors]:
     """Add each duplicate factor's table to that of the first factor on the same variables.
 
-    `graph.merges` lists the duplicates, and sends one-variable factors to the unaries. The sums
-    are compensated, and so are rounded only once even if huge terms cancel.
+    Each of `graph.merges` adds the `source_rows` of the key `source` to the `target_rows` of the
+    key `target`, which is "unary" for one-variable factors. `two_sum` returns a sum and its exact
+    rounding error, so the totals are rounded only once even if huge terms cancel.
     """
     merged, errors = dict(given), {}
     for target in dict.fromkeys(merge.target for merge in graph.merges):
@@ -157,6 +161,7 @@ def _merge(
     xp = namespace(merged, graph, evidence)
     merged, errors = _add_duplicates(graph, merged)
     unary = with_evidence(graph, merged[UNARY]._parameters, evidence)
+    # A factor on no variables adds to every labelling. Huge ones may cancel, so sum them with care.
     constants = [
         xp.where(group.real, _all_tables(graph, name, merged[name]), 0)
         for name, group in graph.groups.items()
@@ -169,14 +174,14 @@ def _merge(
 def _node_scores(graph: Graph, merged: Checked) -> HostOrDevice:
     """The (nodes, states) scores: the unaries, and then the flattened tables of inner regions."""
     layers = {UNARY: merged[UNARY]._parameters}
-    if graph.skeleton.num_nodes == graph.num_variables:
+    if graph.skeleton.num_nodes == graph.num_variables:  # there are no inner regions
         return layers[UNARY]
     takes_part = {UNARY: np.ones(graph.num_variables, bool)}
     for name in graph.layers[1:]:  # the groups in which some rows are inner regions
         tables = _all_tables(graph, name, merged[name])
         tables = namespace(tables, graph).where(real_states(graph, name), tables, -np.inf)
         layers[name] = tables.reshape(len(tables), math.prod(tables.shape[1:]))
-        takes_part[name] = graph.groups[name].inner
+        takes_part[name] = graph.groups[name].inner  # a mask of those rows
     nodes, takes_part = pack_nodes(graph, layers, -np.inf), pack_nodes(graph, takes_part)
     # The other rows of those groups are held in state 0 with score 0, where they add nothing.
     idle = np.where(np.arange(graph.node_states) == 0, 0, -np.inf).astype(nodes.dtype)
@@ -192,7 +197,7 @@ def _kind_of(graph: Graph, names: tuple[str, ...], form: Form, merged: Checked) 
     shapes = {graph.groups[name].shape for name in names}
     kinds = {(jax.tree.structure(merged[n]), merged[n]._row_shape(form.shape)) for n in names}
     if len(kinds) > 1 or len(shapes) > 1 or isinstance(merged[names[0]], Table):
-        return Table(None, form)
+        return Table(None, form)  # `form` has a table shape that fits all the groups
     return merged[names[0]]._with_parameters(None)
 
 
@@ -214,7 +219,7 @@ def _family_entries(graph: Graph, index: int, kind: Factor, merged: Checked) -> 
             values = by_row(shape, merged[name])
         parts.append(values if len(names) == 1 else _all_rows(graph, name, values))
     is_one_for_all = len(names) == 1 and is_shared(graph.shapes[names[0]], merged[names[0]])
-    num_rows = 1 if is_one_for_all else len(family.children)
+    num_rows = 1 if is_one_for_all else len(family.children)  # `children` has a row per factor
     return kind._entries(join_rows(parts, num_rows, -np.inf))
 
 
@@ -263,18 +268,19 @@ def build_model(
     kinds = tuple(_kind_of(graph, names, family.form, merged) for names, family in pairs)
     entries = tuple(_family_entries(graph, i, kind, merged) for i, kind in enumerate(kinds))
     scores, dtype = Scores(_node_scores(graph, merged), entries, constant), constant.dtype
+    # Whether the upper bound on ln Z may use the tree-reweighted entropy.
     is_reweighted = ~counting.is_named("uniform") & (not graph.is_region_graph)
     numbers = jax.tree.map(lambda x: x.astype(dtype), numbers or counting.numbers(graph, dtype))
     return Model(
-        graph.skeleton,
+        graph.skeleton,  # the graph as index arrays, without its names
         kinds,
         scores,
         temperature.astype(dtype),
         numbers,
         is_reweighted,
-        offset_size=abs(constant),
-        remainder=np.zeros(2, dtype),
-        lost=_lost(graph, kinds, merged, errors),
+        offset_size=abs(constant),  # bounds allow for rounding in a constant of this size
+        remainder=np.zeros(2, dtype),  # will hold the rounding error of adding to the constant
+        lost=_lost(graph, kinds, merged, errors),  # to restore scores that huge ones rounded away
     )
 
 
@@ -308,6 +314,7 @@ def _as_structured(potential: Factor, shape: Axes, tables: HostOrDevice) -> Fact
     entry_of_state = potential._table_of_entries(shape[1:], num_entries).ravel()
     flat = tables.reshape(len(tables), len(entry_of_state))
     entries = add_at(np.zeros((num_entries, len(flat)), flat.dtype), entry_of_state, flat.T).T
+    # The entries are linear in the parameters, and `_gradient` is the transpose of that map.
     return potential._with_parameters(potential._gradient(entries, potential._row_shape(shape[1:])))
 
 
@@ -324,7 +331,7 @@ def _from_families(
                 padded = rows[name].reshape(shape[0], *kind.form.shape)
                 cropped = resize(padded, shape + (1,) * (padded.ndim - len(shape)))
                 marginals[name] = cropped.reshape(shape)
-            elif name in potentials:
+            elif name in potentials:  # structured: turn the entries' beliefs into a gradient
                 gradient = kind._gradient(rows[name], potentials[name]._row_shape(shape[1:]))
                 marginals[name] = kind._with_parameters(gradient)
     return marginals

@@ -1,17 +1,15 @@
 """Counting numbers c: the weight of each region's entropy in the variational objective.
 
-A node r, which is a variable or an inner region, has c_r. A factor p has c_p.
+A factor p has c_p, and a *node* r has c_r. The nodes are what factors send messages to: the
+variables, and in a region graph the *inner regions*, sets of variables that lie inside a factor.
 
-    "uniform"  c_p = 1, and c_r = 1, as in the papers.
+    "uniform"  c_p = 1, and c_r = 1, as in Schwing et al. (2012) and Chen et al. (2015).
     "bethe"    c_p = 1, and c_r = 1 − Σ c_p over the factors that hold r.
     "trw"      c_p = ρ_p, the fraction of the graph's spanning forests that hold p; c_r as above.
 
 A user may also give numbers for "unary" and for each *group*, a named set of factors. The
-algorithms want them by *family*, a set of groups that are treated as one array of factors.
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
+algorithms want them in the order of the graph's *skeleton*, its index arrays: one array for all the
+nodes (`pack_nodes`), and one for each *family*, a set of groups that are joined (`pack_rows`).
 """
 
 from collections.abc import Mapping
@@ -46,7 +44,7 @@ class Counting:
 def with_factors(skeleton: Skeleton, nodes: PerNode, factors: tuple[PerFactor, ...]) -> PerNode:
     """Each node's number plus those of the factors that hold it."""
     for family, numbers in zip(skeleton.families, factors, strict=True):
-        shape = family.children.shape
+        shape = family.children.shape  # the nodes of each factor; `add_at` skips the padding, -1
         spread = namespace(numbers).broadcast_to(numbers[:, None], shape)
         nodes = add_at(nodes, family.children, spread)
     return nodes
@@ -78,6 +76,7 @@ class CountingRule:
         return self.name == NAMES.index(name)
 
     def equals(self, other: "CountingRule") -> HostOrDevice:
+        """Whether the two rules have the same name, or the same numbers."""
         if self.arrays.keys() != other.arrays.keys():
             return np.False_
         same = [(self.arrays[key] == other.arrays[key]).all() for key in self.arrays]
@@ -86,7 +85,7 @@ class CountingRule:
     def _given(self, graph: Graph, dtype: np.dtype) -> dict[str, HostOrDevice]:
         """A number for every row of every key: the user's, or all 1 for a named rule."""
         xp, numbers = namespace(self.arrays), {}
-        default = np.float32(0 if self.arrays else 1)
+        default = np.float32(0 if self.arrays else 1)  # a key that the user left out adds nothing
         for name, shape in graph.shapes.items():
             numbers[name] = xp.broadcast_to(self.arrays.get(name, default), shape[:1]).astype(dtype)
         # Factors on the same variables are merged into one region, so the user's numbers add.
@@ -101,9 +100,9 @@ class CountingRule:
         xp, factors = namespace(self, skeleton), []
         # The name may be traced, so `where` selects the rule and not `if`.
         for family, of_family in zip(skeleton.families, pack_rows(graph, given), strict=True):
-            rho = family.rho(skeleton.num_forests.astype(dtype))
+            rho = family.rho(skeleton.num_forests.astype(dtype))  # ρ_p for each factor
             chosen = xp.where(self.is_named("trw"), rho, of_family)
-            factors.append(xp.where(family.is_real, chosen, 1))
+            factors.append(xp.where(family.is_real, chosen, 1))  # 1 for padding and duplicates
         nodes = pack_nodes(graph, given)
         # Σ c_p and Σ c_p², over the factors p that hold each node.
         sums, squares = (
@@ -111,6 +110,8 @@ class CountingRule:
             for power in (1, 2)
         )
         nodes = xp.where(self.is_named("trw") | self.is_named("bethe"), 1 - sums, nodes)
+        # The nodes are the variables and then all rows of the groups `graph.layers[1:]`. Unused
+        # ones count 1: variables with no states, which are padding, and rows that are not `inner`.
         is_inner_region = {name: graph.groups[name].inner for name in graph.layers[1:]}
         takes_part = {UNARY: graph.num_states > 0} | is_inner_region
         nodes = xp.where(pack_nodes(graph, takes_part), nodes, 1)
@@ -132,7 +133,7 @@ class CountingRule:
 
 
 def default_counting(graph: Graph) -> str:
-    """The counting numbers with which messages are passed if the caller names none."""
+    """The rule if the caller names none. "trw" would overcount a region graph's nested regions."""
     return "uniform" if graph.is_region_graph else "trw"
 
 

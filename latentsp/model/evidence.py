@@ -2,7 +2,8 @@
 
 For N variables with at most K states, a *plain* label is (N,) states with -1 for unknown, an (N, K)
 mask of the allowed states, or None. Every other kind is a subclass of `Label`. Inference that is
-conditioned on a label is the *clamped problem*, and inference without it is the *free problem*.
+conditioned on a label is the *clamped problem*. `pad_graphs` brings graphs to one shape by adding
+variables with no states, which are *padding*. `graph.shapes[UNARY]` is (N, K), padding included.
 """
 
 from collections.abc import Mapping
@@ -135,7 +136,7 @@ def as_labels(given: GivenLabel, fill: float = -1) -> HostOrDevice:
         given = np.ma.array(given.fillna(0).to_numpy(), mask=given.isna().to_numpy())
     if np.ma.is_masked(given):
         given = clipped_to(given, np.int64).filled(fill)
-    return to_host(as_array(by_position(given)))
+    return to_host(as_array(by_position(given)))  # in NumPy unless traced; ignores a pandas index
 
 
 def at_padded_size(graph: Graph, given: GivenLabel, fill: float = -1) -> GivenLabel:
@@ -143,12 +144,13 @@ def at_padded_size(graph: Graph, given: GivenLabel, fill: float = -1) -> GivenLa
 
     For any other graph, or an array that does not fit, the array is left for a later check.
     """
-    is_padded = graph.is_one_of_many and is_concrete(graph.num_states)
+    is_padded = graph.is_one_of_many and is_concrete(graph.num_states)  # by `pad_graphs`
     if not is_padded or np.ndim(given) not in (1, 2):
         return given
     given, counts = as_labels(given, fill), np.asarray(graph.num_states)
     padded = graph.shapes[UNARY][: given.ndim]
     unpadded = len(np.trim_zeros(counts, "b")), counts.max(initial=0)  # padding has no states
+    # The array fits if each axis lies between the unpadded size and the padded one.
     if all(a <= size <= b for a, size, b in zip(unpadded, given.shape, padded, strict=False)):
         return resize(clipped_to(given, np.int64), padded, fill)
     return given
@@ -159,6 +161,7 @@ class _Plain(Label):
     """Gives states, a mask or None the methods of a `Label`.
 
     The wrapper lasts for one call. Its methods return bare arrays, which are what is passed round.
+    `Label`, above, says what each of them must do.
     """
 
     given: GivenLabel
@@ -174,7 +177,7 @@ class _Plain(Label):
                 f"{what} must be integers of shape ({size},) with -1 for unknown, or booleans of "
                 f"shape ({size}, {states}); got {given.dtype} of shape {given.shape}"
             )
-        if not is_concrete(given, graph.num_states):
+        if not is_concrete(given, graph.num_states):  # traced values are left to `_is_bad`
             return clipped_to(given).astype(np.int32)
         counts = np.asarray(graph.num_states)
         if (bad := np.flatnonzero(_out_of_range(counts, clipped_to(given)))).size:
@@ -221,7 +224,7 @@ def check_example_label(graph: Graph, given: GivenLabel, what: str) -> CheckedLa
 
 
 def refuse_shares(evidence: GivenLabel, where: str) -> GivenLabel:
-    """Return the evidence, unless it has bounds on shares, which the function `where` refuses."""
+    """Return the evidence. Refuse bounds on the states' shares, naming the function `where`."""
     if as_label(evidence)._bounds() is not None:
         raise TypeError(f"{where} cannot take Shares; give states or a mask")
     return evidence
@@ -280,7 +283,8 @@ def unlabelled(graph: Graph, labels: CheckedLabel) -> HostOrDevice:
 def says_nothing(graph: Graph, labels: CheckedLabel) -> HostOrDevice:
     """Whether conditioning on the label changes nothing.
 
-    A label with scores never counts as such, since even scores of zero have a gradient.
+    A label with scores never counts as such, since even scores of zero have a gradient. Nor does
+    one whose bounds on the states' shares *bind*, that is, need Lagrange multipliers.
     """
     label = as_label(labels)
     is_blank = unlabelled(graph, labels).all() & (label._scores() is None)

@@ -1,9 +1,7 @@
 """Soft labels: a log-likelihood for each of the K states of each of the N variables.
 
 Such a label adds scores to the *clamped problem*, the inference that is conditioned on the label.
-
-The paper is that of Schwing et al. (2012); its Program 1 is the training objective, and Program 2
-the algorithm that minimises it.
+Inference and data sets read it through the underscored methods, which override those of `Label`.
 """
 
 from collections.abc import Mapping
@@ -23,8 +21,8 @@ class Likelihood(Label):
     """A soft label or evidence: how well each state of each variable explains what was seen.
 
     The scores are added to the unaries of the clamped problem, so at temperature 1 the loss is
-    −ln Σ_y p(y) exp(Σ_i scores[i, y_i]). This is the paper's ℓᶜ. It can be differentiated in the
-    scores. A task loss is measured against each variable's highest-scoring states.
+    −ln Σ_y p(y) exp(Σ_i scores[i, y_i]). It can be differentiated in the scores, which are ℓᶜ in
+    Schwing et al. (2012). A task loss is measured against each variable's highest-scoring states.
 
     Attributes:
         scores: (N, K) log-likelihoods. -inf rules a state out, and a row of zeros says nothing.
@@ -49,6 +47,7 @@ class Likelihood(Label):
         return cls(as_array(xp.where(allowed, 0.0 if scores is None else scores, -np.inf), float))
 
     def _checked(self, graph: Graph, what: str) -> "Likelihood":
+        """Check one example's scores, and their values unless traced. `what` begins each error."""
         scores = to_host(as_array(unmasked(by_position(self.scores), what)))
         # NumPy gives bfloat16 the kind "V".
         if scores.shape != graph.shapes[UNARY] or scores.dtype.kind not in "fiuV":
@@ -74,21 +73,27 @@ class Likelihood(Label):
         return ~(self.scores < np.inf).all(-1) | (self.scores == -np.inf).all(-1)
 
     def _at_padded_size(self, graph: Graph) -> "Likelihood":
+        """Add rows of zeros, if the user has padded the graph with `pad_graphs`."""
         return Likelihood(at_padded_size(graph, self.scores, 0))
 
     def _padded(self, shapes: Mapping[str, Axes]) -> "Likelihood":
+        """The scores extended to a larger (N, K), so that several examples' can be stacked."""
         size, states = shapes[UNARY]
         with_more_states = resize(self.scores, (len(self.scores), states), -np.inf)
         return Likelihood(resize(with_more_states, [size]))  # the added variables get zeros
 
     def _states(self) -> HostOrDevice:
+        """The (N, K) mask of the allowed states."""
         return self.scores != -np.inf
 
     def _likeliest(self) -> HostOrDevice:
+        """The mask of the states that a task loss counts as right."""
         return self.scores == self.scores.max(-1, keepdims=True)
 
     def _scores(self) -> HostOrDevice:
+        """The finite scores to add to the unaries. `_states` accounts for those of -inf."""
         return namespace(self).where(self._states(), self.scores, 0)
 
     def _is_bad(self, graph: Graph) -> HostOrDevice:
+        """Whether `_checked` would have raised. Under `jit` this sets a status instead."""
         return self._bad_rows().any()

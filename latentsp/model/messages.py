@@ -1,11 +1,11 @@
 """Messages as users hold and save them, and their conversion to and from the algorithms' arrays.
 
 Users hold them by *group*, a named set of factors, in an order that no schedule of updates affects.
-The algorithms take them by *family*, a set of groups that are treated as one array of factors.
+The algorithms take them by *family*, a set of groups that `pack_rows` joins into one array.
 
-The `children` of a family of factors are a (factors, positions) array of their variables. A graph's
-*skeleton* is its index arrays, without names or scores. In a region graph, an *inner region* is a
-set of variables that lies inside a factor, and gets messages as a variable does.
+A factor has a message at each *position*: one for each of its variables, and in a region graph one
+for each *inner region*, a smaller set of variables inside it that gets messages as a variable does.
+Every message is padded to `graph.node_states`, the most states that any of those has.
 """
 
 import math
@@ -73,8 +73,8 @@ def pack_multipliers(graph: Graph, messages: Messages, dtype: DTypeLike) -> Host
 def message_shapes(graph: Graph) -> dict[str, Axes]:
     """(factors, positions, states) for each group that sends messages.
 
-    `graph.factors` names those groups. A factor has a position for each of its variables, and in a
-    region graph one more for each inner region; `group.axes` lists the positions of each kind.
+    `graph.factors` names those groups. `group.axes` lists the positions of a factor's variables
+    under one key, and those of its inner regions under others.
     """
     shapes: dict[str, Axes] = {}
     for name in graph.factors:
@@ -109,6 +109,7 @@ def pack_messages(graph: Graph, messages: Messages, dtype: DTypeLike) -> tuple[I
     """Each family's (factors, positions, states) messages, or zeros for a cold start."""
     if messages.arrays:
         return tuple(x.astype(dtype) for x in pack_rows(graph, messages.arrays))
+    # A family's `children` are the (factors, positions) indices of the messages' receivers.
     shapes = [(*family.children.shape, graph.node_states) for family in graph.skeleton.families]
     if sum(map(math.prod, shapes)) > MAX_ZEROS:
         shapes = [(1, *shape[1:]) for shape in shapes]

@@ -1,14 +1,13 @@
 """`Model`, the one representation of a graph and its scores that every algorithm works on.
 
-The *skeleton* is the graph without names. Its nodes are the variables and then, in a region graph,
-the inner regions. Its factors come in *families*, each of which is one array with a row for each
-factor. A row's entries are the scores that the factor can take: its table, or two numbers for
-Potts. A *slot* is one position of one factor, and holds the message to or from the node there.
+The *skeleton* is the graph without names. Its *nodes* receive messages: they are the variables and
+then, in a region graph, the *inner regions*, sets of variables that lie inside a factor. Its
+factors come in *families*, each of which is one array with a row for each factor. A row's *entries*
+are the scores that the factor can take: its table, or two numbers for Potts. A family's `children`
+are the (factors, positions) indices of each factor's nodes, and `is_real` is False for padding.
 
-In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
-messages as a variable does.
-
-In a *centred* model, each variable's and each factor's best score is 0.
+A *penalty* is a huge finite negative score, such as -1e9, which rounds away the scores that it is
+added to. `model.shrinking` later replaces it by a moderate one, so what was rounded away is kept.
 """
 
 from dataclasses import replace
@@ -51,8 +50,8 @@ class Scores:
 class Factors(NamedTuple):
     """One family of factors, with its kind and its scores."""
 
-    family: Family
-    kind: Factor
+    family: Family  # which nodes each factor holds
+    kind: Factor  # such as `Table` or `Potts`; it computes messages from the entries
     entries: Entries
 
 
@@ -63,8 +62,8 @@ def _centred(x: Array, lost: Array | None) -> tuple[Array, Array, list[Array]]:
     from adding up duplicate factors. The results are the centred rows, what rounding has taken
     from them in all, and a list of (rows, 1) offsets whose sum was subtracted.
     """
-    top = peak(x)
-    x, error = two_sum(x, -top)
+    top = peak(x)  # each row's maximum, or 0 if the whole row is -inf
+    x, error = two_sum(x, -top)  # the rounded sum, and its exact rounding error
     if lost is None or lost.ndim == 2:
         return x, error if lost is None else lost + error, [top]
 
@@ -100,7 +99,7 @@ class Model:
     kinds: tuple[Factor, ...]  # each family's kind of factor, as a potential without its array
     scores: Scores
     temperature: Scalar
-    counting: Counting
+    counting: Counting  # the counting numbers c, which weight each node's and factor's entropy
     is_reweighted: Scalar  # whether the upper bound on ln Z may use the tree-reweighted entropy
     # The sum of the magnitudes that went into `scores.constant`. Bounds allow for its rounding.
     offset_size: Scalar
@@ -140,6 +139,7 @@ class Model:
         Large offsets then cost the algorithms no precision.
         """
         xp = namespace(self)
+        # For each of `arrays`, the rows whose best score counts: all nodes, and the real factors.
         masks = [True, *(family.is_real for family in self.skeleton.families)]
         lost_before = self.lost or [None] * len(masks)
         rows, lost, tops = [], [], [self.scores.constant[None]]
@@ -149,7 +149,7 @@ class Model:
             lost.append(error)
             tops += [xp.where(is_real, top[:, 0], 0) for top in peaks]
         offsets = xp.concatenate(tops)
-        # Huge offsets may cancel, so their sum is compensated.
+        # Huge offsets may cancel, so they are summed in three parts, of which two are exact.
         coarse, fine, rest = sum_in_three_parts(xp.append(offsets, self.remainder))
         scores = Scores(rows[0], tuple(rows[1:]), (coarse + fine) + rest)
         # In NumPy it is known whether there is a penalty, so a model without one compiles less.
@@ -158,6 +158,7 @@ class Model:
             self,
             scores=scores,
             offset_size=self.offset_size + abs(offsets[1:]).sum(),
+            # What the new constant could not hold. The function `constant` stops its gradient.
             remainder=constant(xp.stack([(coarse - scores.constant) + fine, rest])),
             lost=tuple(lost) if self.lost and may_shrink else None,
         )
@@ -193,7 +194,7 @@ class Model:
         # Select with a mask and not a gather. XLA can then fuse the gradient with the beliefs
         # from which a loss subtracts it.
         chosen = jnp.where(as_mask(states, self.nodes.shape[1]), self.nodes, 0)
-        return summed(chosen)[:, 0], factors
+        return summed(chosen)[:, 0], factors  # `summed` adds over the states, and keeps that axis
 
     def addends(self, labels: PerNode) -> Array:
         """A vector whose sum is the labelling's score. The model's constant comes first."""
@@ -214,6 +215,7 @@ class Model:
 
         If the labels are a mask, each factor counts with its best score among the states allowed.
         """
+        # Messages of 0 at the labels and -inf elsewhere make a factor's maximum its score there.
         families, sent = self.skeleton.families, one_hot_scores(labels, self.nodes)
         if any(family.form.regions for family in families):
             # An inner region divides its scores evenly among the factors that hold it.
@@ -224,7 +226,7 @@ class Model:
             """A factor with fewer variables than its family has state 0 at the other positions."""
             positions, states = np.indices((family.children.shape[1], sent.shape[1]))
             is_other_state = (positions < family.form.arity) & (states > 0)
-            is_forbidden = (family.children < 0)[..., None] & is_other_state[None]
+            is_forbidden = (family.children < 0)[..., None] & is_other_state[None]  # -1: no node
             return jnp.where(is_forbidden, -jnp.inf, take(sent, family.children))
 
         return self.max_marginals(list(map(incoming, families)))

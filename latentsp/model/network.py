@@ -15,7 +15,7 @@ import numpy as np
 from latentsp.core.axes import HostOrDevice
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import Graph
-from latentsp.graphs.indices import corner
+from latentsp.graphs.indices import corner  # indexes the unpadded part of one stacked table
 
 MAX_ENTRIES = 2**24  # in all the tables together, so that a network cannot exhaust memory
 MAX_PARENTS = 24  # of one variable; even binary parents fill MAX_ENTRIES at this number
@@ -125,6 +125,7 @@ class Network:
             # With the longest axes first, more tables have similar shapes.
             axes = np.argsort([-size for size in numbered[name].shape], kind="stable")
             factors.append(_IndexedTable(np.take(scope, axes), numbered[name].transpose(axes)))
+        # Sorting puts similar shapes side by side. Each table joins the last group, if it fits.
         groups: list[list[_IndexedTable]] = []
         for factor in sorted(factors, key=lambda x: (x.places.ndim, x.places.shape)):
             if groups and _padding([*groups[-1], factor]) <= TOLERATED_PADDING:

@@ -1,18 +1,15 @@
 """Move arrays between a user's keys and the flat arrays that the algorithms work on.
 
 A key is "unary" or names a *group*, a set of factors with one row each. The graph's *skeleton*, its
-form without names, joins groups into *families*, each one array of factors. It also has one array
-of nodes: the variables, and then the rows of the groups that hold inner regions (`graph.layers`).
-
-The `children` of a family of factors are a (factors, positions) array of their variables. In a
-region graph, an *inner region* is a set of variables that lies inside a factor, and gets messages
-as a variable does.
+form without names, joins groups into *families* (`graph.families`), each one array of factors. It
+also has one array of *nodes*, which receive messages. These are the rows of the keys
+`graph.layers`: the variables, and in a region graph the groups with factors inside larger ones.
 """
 
 import itertools
 from collections.abc import Mapping, Sequence
 
-from latentsp.core.arrays import namespace, resize
+from latentsp.core.arrays import namespace, resize  # `resize` crops or pads the leading axes
 from latentsp.core.axes import HostOrDevice
 from latentsp.graphs.graph import Graph
 
@@ -43,6 +40,7 @@ def unpack_nodes(graph: Graph, nodes: HostOrDevice) -> dict[str, HostOrDevice]:
 def pack_rows(graph: Graph, groups: Mapping[str, HostOrDevice]) -> tuple[HostOrDevice, ...]:
     """Join arrays by group into an array for each family, with a row for each factor."""
     pairs = zip(graph.families, graph.skeleton.families, strict=True)
+    # `children` has a row for each of the family's factors, and may end in rows of padding.
     return tuple(join_rows([groups[n] for n in names], len(f.children)) for names, f in pairs)
 
 

@@ -4,6 +4,9 @@ Potentials are a dict whose keys are "unary" and the names of the graph's *group
 of factors whose scores arrive together: as dense tables of shape (factors, *states), or as a
 structured potential such as `Potts`, whose one array holds its parameters. Without the first axis,
 one row is shared by all the factors. `shapes` maps each key to the shape of its dense tables.
+
+Either form becomes a `Factor`. Its array is `_parameters`, `_with_parameters` copies it with
+another array, and `_row_shape` gives one factor's part of that array from the shape of its table.
 """
 
 import math
@@ -32,7 +35,7 @@ def _check_structured(full: Axes, name: str, potential: Factor) -> Factor:
     if name == UNARY:
         raise ValueError(f"potentials[{name!r}]: {kind} does not fit factors of arity 1")
     try:
-        potential._check(full[1:])
+        potential._check(full[1:])  # the kind's own limits, such as that `Potts` needs pairs
     except ValueError as error:
         raise ValueError(f"potentials[{name!r}]: {error}") from None
     row = potential._row_shape(full[1:])
@@ -164,7 +167,7 @@ def as_table(shape: Axes, potential: Factor) -> Table:
 
 
 def with_low_arity_tables(graph: Graph, potentials: Checked) -> Checked:
-    """Write every potential out as dense tables, except where the factors are high-arity."""
+    """Write every potential out as dense tables, unless it has too many variables for that."""
     high_arity = {name for name, group in graph.groups.items() if group.is_high_arity}
     return {
         name: potential if name in high_arity else as_table(graph.shapes[name], potential)
@@ -238,6 +241,7 @@ def real_states(graph: Graph, name: str) -> HostOrDevice:
     mask = np.ones((1,) * (1 + group.arity), bool)
     if graph.is_ragged:  # some variable has fewer states than the others
         counts = namespace(graph.num_states, group.scopes).asarray(graph.num_states)[group.scopes]
+        # `counts` is (factors, arity). On each axis, keep the states below that variable's count.
         for axis, states in enumerate(np.indices(group.shape, np.int32, sparse=True)):
             limits = counts[:, axis].reshape(group.size, *[1] * group.arity)
             mask = mask & (states[None] < limits)
@@ -249,7 +253,7 @@ def _bad_parameters(graph: Graph, name: str, potential: Factor) -> HostOrDevice:
     bad = potential._is_bad(by_row(graph.shapes[name], potential))
     in_use = real_states(graph, name) if isinstance(potential, Table) else np.True_
     if name != UNARY:
-        is_real = graph.groups[name].real
+        is_real = graph.groups[name].real  # False for the factors that are padding
         in_use = in_use & is_real.reshape(len(is_real), *[1] * (bad.ndim - 1))
     # A shared parameter is in use if any of the factors uses it.
     return bad[0] & in_use.any(0) if is_shared(graph.shapes[name], potential) else bad & in_use

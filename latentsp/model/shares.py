@@ -1,7 +1,8 @@
 """Labels that bound each state's *share*: the fraction of an example's variables in that state.
 
 Each of the N variables counts in proportion to its size, which is 1 by default. K is the number of
-states. Besides the label itself, this file holds the checks that its bounds can be met.
+states. Inference enforces the bounds with Lagrange multipliers, and reads the label through the
+underscored methods, which override those of `Label`. This file also checks that bounds can be met.
 """
 
 from collections.abc import Mapping, Sequence
@@ -95,11 +96,12 @@ class Shares(Label):
         return cls(labels, at_least=room * even, at_most=tags, sizes=sizes)
 
     def _checked(self, graph: Graph, what: str) -> "Shares":
+        """Check one example's label, and fill in every field. `what` begins each error."""
         labels = check_evidence(graph, refuse_shares(self.labels, "the labels of Shares"), what)
         graph = replace(graph, num_states=to_host(graph.num_states))
         is_variable = graph.num_states > 0  # the others are padding
         checked = completed(self, allowed_states(graph, labels), is_variable, what)
-        if is_concrete(checked):
+        if is_concrete(checked):  # traced values are left to `_is_bad`
             raise_on_faults(checked, is_variable, what)
         if (scores := as_label(labels)._scores()) is None:
             return checked
@@ -108,27 +110,34 @@ class Shares(Label):
         return replace(checked, labels=Likelihood(scores))
 
     def _at_padded_size(self, graph: Graph) -> "Shares":
+        """Extend the unchecked label, if the user has padded the graph with `pad_graphs`."""
         labels = as_label(self.labels)._at_padded_size(graph)
         return replace(self, labels=labels, sizes=at_padded_size(graph, self.sizes, 0))
 
     def _padded(self, shapes: Mapping[str, Axes]) -> "Shares":
+        """Extend to a larger (N, K), for stacking. New states are unbounded; new sizes are 0."""
         size, states = shapes[UNARY]
         bounds = resize(self.at_least, [states]), resize(self.at_most, [states], 1)
         return Shares(pad_labels(self.labels, shapes), *bounds, resize(self.sizes, [size]))
 
     def _states(self) -> HostOrDevice:
+        """The allowed states. `as_label` gives plain states or a mask the methods of a `Label`."""
         return as_label(self.labels)._states()
 
     def _likeliest(self) -> HostOrDevice:
+        """The states that a task loss counts as right."""
         return as_label(self.labels)._likeliest()
 
     def _scores(self) -> HostOrDevice | None:
+        """The scores that a soft label adds to the unaries, or None."""
         return as_label(self.labels)._scores()
 
     def _bounds(self) -> "Shares":
+        """The bounds for inference to enforce. A label that has none returns None."""
         return self
 
     def _is_bad(self, graph: Graph) -> HostOrDevice:
+        """Whether the simple checks fail. Under `jit` this sets a status in place of an error."""
         found = [flags.any() for flags in faults(self, graph.num_states > 0).values()]
         return namespace(self, graph).array(found).any() | as_label(self.labels)._is_bad(graph)
 

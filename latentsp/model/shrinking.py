@@ -9,10 +9,9 @@ the labellings with the least Σ n have any probability. Every other unit that e
 same distribution, so a far smaller one serves, and the value is corrected afterwards by the
 difference times Σ n. The r are split in the same way once more, for penalties of two sizes.
 
-A *family* is a set of factors that are held as one array. A graph's *skeleton* is its index arrays,
-without names or scores.
-
-In a *centred* model, each variable's and each factor's best score is 0.
+`model.arrays` holds the scores of the nodes and then of each *family*, an array of factors. For
+each of these, `model.lost` holds what rounding took from the scores, which beside a penalty can be
+a whole ordinary score. It is None if the model has no penalty left to shrink.
 """
 
 import math
@@ -26,7 +25,7 @@ from jax import Array, lax
 from latentsp.core import loops
 from latentsp.core.axes import Scalar
 from latentsp.core.numerics import epsilon, largest, truncated
-from latentsp.core.semirings import finite
+from latentsp.core.semirings import finite  # replaces -inf by 0
 from latentsp.model.model import LEAST_PENALTY, Model
 
 MAX_MULTIPLE = 128  # penalties that differ by up to this factor are counted in one unit
@@ -47,7 +46,7 @@ def _like(number: Array, x: Array) -> Array:
 
 def _halves(x: Array) -> tuple[Array, Array]:
     """Two numbers that add up to x, and whose products with small whole numbers are exact."""
-    high = truncated(x, np.finfo(x.dtype).nmant // 2)
+    high = truncated(x, np.finfo(x.dtype).nmant // 2)  # keeps the leading half of the bits
     return high, x - high
 
 
@@ -73,18 +72,18 @@ def _unit_of(arrays: list[Array]) -> Scalar:
         return lax.select(low * MAX_MULTIPLE >= high, low, high)
 
     sizes = abs(jnp.concatenate([x.ravel() for x in arrays]))
-    sizes = jnp.where(sizes >= LEAST_PENALTY, sizes, 0)
+    sizes = jnp.where(sizes >= LEAST_PENALTY, sizes, 0)  # a smaller score is ordinary
     return lax.reduce(sizes, np.zeros((), sizes.dtype), of_two, (0,))
 
 
 def _span_of(model: Model, arrays: list[Array]) -> Scalar:
     """The most by which two labellings can differ under `arrays`, in place of the model's scores.
 
-    That is the sum, over nodes and real factors, of the highest score less the lowest.
+    That is the sum, over nodes and factors, of the highest score less the lowest. Padding adds 0.
     """
     assert model.lost is not None
     masks, ranges = [True, *(family.is_real for family in model.skeleton.families)], []
-    for x, lost, is_real in zip(arrays, model.lost, masks, strict=True):  # `lost` to rounding
+    for x, lost, is_real in zip(arrays, model.lost, masks, strict=True):
         ranges.append(jnp.where(is_real, (largest(x + lost) + largest(-x - lost))[:, 0], 0))
     return jnp.concatenate(ranges).sum()
 
@@ -112,7 +111,7 @@ class Shrinkage(NamedTuple):
     @classmethod
     def of(cls, model: Model) -> Self:
         """Find the units of a centred model's penalties, and the sizes that can replace them."""
-        if model.lost is None or not model.nodes.size:  # there is no penalty left to shrink
+        if model.lost is None or not model.nodes.size:
             return cls.none(model.temperature)
         model = lax.stop_gradient(model)
         # In temperatures: the most that entropy can add to a value, plus a margin.
@@ -121,8 +120,9 @@ class Shrinkage(NamedTuple):
         def one_pass(number: Scalar, found: Array) -> Array:
             """Take the units found so far out of the scores, and measure the rests.
 
-            Pass 0 finds the larger unit and pass 1 the smaller; both return (larger, smaller,
-            span, span). Pass 2 sees only ordinary scores, and returns the units and their sizes.
+            Pass 0 finds the larger unit and pass 1 the smaller. After either, `found` holds the
+            larger unit, the smaller one or 0, and that pass's span, repeated only to fill the
+            vector. Pass 2 sees only ordinary scores, and returns both units and then both sizes.
             """
             larger, smaller, previous_span = found[0], found[1], found[2]
             rests = [_split(_split(finite(x), larger)[1], smaller)[1] for x in model.arrays]
@@ -130,13 +130,17 @@ class Shrinkage(NamedTuple):
             # The smaller unit must outweigh the ordinary scores and the entropy.
             ordinary = span + jnp.maximum(model.temperature, 1) * entropy
             small_size = truncated(SIZE_MARGIN * ordinary, SIZE_BITS)
+            # The factor by which the smaller penalties shrink; 1 if there is nothing to shrink.
             ratio = jnp.where(small_size < smaller, small_size / smaller, 1)
             # The larger unit must also outweigh all the smaller penalties, once those are shrunk.
+            # They are pass 1's rests less pass 2's, so their span is at most the sum of those two.
             smaller_penalties = jnp.where(smaller > 0, previous_span + span, 0) * ratio
             large_size = truncated(SIZE_MARGIN * (ordinary + smaller_penalties), SIZE_BITS)
             result = _vector(larger, smaller, large_size, small_size)
-            # Nothing is shrunk unless the larger unit shrinks by more than the smaller one does.
-            is_of_larger = np.arange(4) % 2 == 0
+            # The true larger unit must outweigh the true smaller penalties too, which holds if it
+            # exceeds large_size / ratio. If it does not, nothing is shrunk. If the ratio is 1, only
+            # the larger unit is shrunk.
+            is_of_larger = np.arange(4) % 2 == 0  # where `result` has the larger unit and its size
             is_shrunk = (large_size < larger * ratio) & ((ratio < 1) | is_of_larger)
             so_far = _vector(
                 jnp.where(number > 0, larger, unit), jnp.where(number > 0, unit, 0), span, span

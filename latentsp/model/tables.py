@@ -15,10 +15,10 @@ import numpy as np
 
 from latentsp.core.arrays import is_concrete, to_host
 from latentsp.core.axes import Axes
-from latentsp.core.semirings import peak
+from latentsp.core.semirings import peak  # each row's maximum, or 0 if the whole row is -inf
 from latentsp.factors.base import Factor
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.graphs.indices import corner
+from latentsp.graphs.indices import corner  # indexes the unpadded part of one stacked table
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.model.build import Merged, merge_potentials
 from latentsp.model.evidence import GivenLabel, check_evidence, refuse_shares
@@ -54,6 +54,7 @@ class GroupTables:
         """The scores of (rows, ..., arity) joint states in the factors `rows`, by default all."""
         rows = np.arange(len(states)) if rows is None else rows
         places = np.asarray(self.kind._entry_of(states, self.entries.shape[1]))
+        # The remainder gives row 0 to all the factors if they share a single row.
         rows = np.expand_dims(rows % len(self.entries), tuple(range(1, places.ndim)))
         return self.entries[rows, places]
 
@@ -69,14 +70,15 @@ class Tables:
     unary: np.ndarray  # (N, K) scores, which include the evidence
     parts: tuple[GroupTables, ...]  # one for each group that has factors
     constant: float
-    offset_size: float  # the sum of the magnitudes that went into the constant
+    offset_size: float  # the sum of the magnitudes in the constant, which bounds its rounding
 
     @classmethod
     def as_given(cls, graph: Graph, merged: Merged) -> Self:
         """The tables of potentials whose duplicate factors have been added up, with no shift."""
         parts = []
         for name, group in graph.groups.items():
-            # Padding and duplicates are neither outer regions nor inner ones.
+            # A row is `inner` if it lies inside another factor of a region graph, and otherwise
+            # `outer`. Padding and duplicates are neither.
             if (rows := np.flatnonzero(group.outer | group.inner)).size:
                 kind = merged.potentials[name]
                 entries = np.asarray(kind._entries(by_row(graph.shapes[name], kind)), float)
@@ -133,7 +135,8 @@ class Tables:
         A *gap* is how far a score that is neither the best nor forbidden lies below 0.
         """
         arrays = (x.ravel() for x in (self.unary, *(part.entries for part in self.parts)))
-        gaps = -np.concatenate([x[:: x.size // GAP_SAMPLES | 1] for x in arrays])  # an odd stride
+        # `| 1` makes the stride odd and never 0. An even one would skip a column of binary tables.
+        gaps = -np.concatenate([x[:: x.size // GAP_SAMPLES | 1] for x in arrays])
         gaps = gaps[(gaps > 0) & (gaps < np.inf)]
         return float(np.median(gaps)) if gaps.size else 1.0
 
@@ -198,5 +201,6 @@ def checked_tables(
                 f"the limit is {max_entries:,}"
             )
         raise_on_bad_scores(graph, checked)
+        # Tables cannot express bounds on the states' shares. The error names the function `exact`.
         evidence = check_evidence(graph, refuse_shares(evidence, "exact"))
         return Tables.as_given(graph, merge_potentials(graph, checked, evidence))
