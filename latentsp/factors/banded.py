@@ -5,7 +5,8 @@ for every greater distance. For a given state, the other variable's states are *
 less than the cutoff away, and *far* otherwise. All far states have one score, so a message needs
 only their total and a few near terms, and never a full table.
 
-A *port* is a set of slots whose messages are computed by the same code.
+Messages are computed in a semiring, `ring`: `Probabilities` is sum-product on exponentiated scores,
+`LogDomain` is sum-product on the scores themselves, and `MaxPlus` is max-product on them.
 """
 
 import functools
@@ -46,6 +47,7 @@ def _far_by_scans(ring: Semiring, cutoff: int, x: Array) -> Array:
         jnp.moveaxis(loops.scan(accumulate, start, by_state, reverse=reverse)[1], 0, 1)
         for reverse in (False, True)
     )
+    # State k reads below[k - cutoff] and above[k + cutoff], or `ring.zero` beyond either end.
     return ring.plus(shifted(ring, below, cutoff), shifted(ring, above, -cutoff))
 
 
@@ -64,6 +66,7 @@ def _far_quickly(ring: Semiring, cutoff: int, x: Array) -> Array:
     def total(weights: Array) -> Array:
         return jnp.dot(weights.swapaxes(1, -1), is_far, precision="highest").swapaxes(1, -1)
 
+    # `through_weights` exponentiates the scores, applies `total`, and takes the logarithm again.
     return through_weights(total, x, ring.temperature) if isinstance(ring, LogDomain) else total(x)
 
 
@@ -76,7 +79,8 @@ def _message_across(ring: Semiring, entries: Array, x: Array) -> Array:
     if states > MAX_STATES_FOR_MATMUL and not isinstance(ring, MaxPlus):
         far = _far_by_scans(ring, cutoff, x)
     elif isinstance(ring, LogDomain | MaxPlus):
-        # The quick totals are wrong if some near distance scores less than the far ones.
+        # The quick totals are wrong if some near distance scores less than the far ones. One test
+        # covers all the examples of a `vmap`, which would otherwise run both branches.
         is_repulsive = any_in_batch(lax.stop_gradient(entries < entries[:, -1:]).any())
         by_scans = jax.checkpoint(functools.partial(_far_by_scans, ring, cutoff))
         quickly = jax.checkpoint(functools.partial(_far_quickly, ring, cutoff))
@@ -92,13 +96,17 @@ def _message_across(ring: Semiring, entries: Array, x: Array) -> Array:
 
 
 class _BandKernel(Kernel):
-    """For the message-passing loop: computes only the one message that each slot asks for."""
+    """For the message-passing loop: computes the message to one end of a factor, and not both."""
 
-    is_bilinear = True
+    is_bilinear = True  # linear in the entries and the inputs, so the loop may use `Probabilities`
 
     def contract(
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
+        """The (messages, states, problems) messages that the loop's iteration `step` updates.
+
+        `entries` has a first axis of iterations, and `inputs` is (messages, 1, states, problems).
+        """
         from_other_end = inputs[:, 0]
         return _message_across(ring, at_step(entries, step), from_other_end)
 
@@ -107,6 +115,7 @@ class _ByDistance(Factor):
     """A factor on two variables whose one parameter, its weight, scales a function of distance.
 
     Entry d is the score at distance d, and the last entry holds for all greater distances too.
+    Apart from `_multiples`, the methods are the hooks of `Factor`, which the algorithms call.
     """
 
     def _multiples(self) -> np.ndarray:
@@ -114,6 +123,7 @@ class _ByDistance(Factor):
         raise NotImplementedError
 
     def _row_shape(self, shape: Axes) -> Axes:
+        """The shape of one factor's parameters: the weight is a scalar."""
         return ()
 
     def _check(self, shape: Axes) -> None:
@@ -121,26 +131,32 @@ class _ByDistance(Factor):
             raise ValueError(f"{type(self).__name__} does not fit factors of arity {len(shape)}")
 
     def _entries(self, parameters: HostOrDevice) -> Entries:
+        """The (factors, cutoff + 1) scores, from the (factors,) weights."""
         multiples = self._multiples()[None].astype(parameters.dtype)
         # A weight of -inf times a multiple of 0 must be 0, and not NaN.
         return namespace(parameters).where(multiples == 0, 0, parameters[:, None]) * multiples
 
     def _gradient(self, of_entries: Entries, row_shape: Axes) -> HostOrDevice:
+        """The transpose of `_entries`: from the entries' probabilities, the expected multiple."""
         return (of_entries * self._multiples()[None].astype(of_entries.dtype)).sum(1)
 
     def _entry_of(self, states: HostOrDevice, count: int) -> HostOrDevice:
+        """Which of the `count` entries each (..., 2) pair of states takes."""
         return abs(states[..., 0] - states[..., 1]).clip(max=count - 1)
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
+        """The (factors, 2, states) messages out of both ends, from those into both ends."""
         # Reversing the two positions gives each end the message that entered at the other.
         across = functools.partial(_message_across, ring, entries)
         return jax.vmap(across, 1, 1)(incoming[:, ::-1])
 
     def _across(self, entries: Array, given: Array, is_first: Array) -> Array:
-        # Distance is symmetric, so it does not matter which end is given.
+        """The (states, factors) max-product message out of one end, from that `given` the other."""
+        # Distance is symmetric, so it does not matter whether the given end `is_first`.
         return _message_across(MaxPlus(), entries[None], given[None])[0]
 
     def _kernel(self, form: Form, port: int) -> Kernel:
+        """The code that the message-passing loop runs for these factors."""
         return _BandKernel()
 
 
@@ -183,7 +199,7 @@ class TruncatedLinear(_ByDistance):
     """
 
     weight: ArrayLike
-    cutoff: int = static()
+    cutoff: int = static()  # not a leaf of the pytree, since it sets the number of entries
 
     def _multiples(self) -> np.ndarray:
         return -np.arange(self.cutoff + 1)

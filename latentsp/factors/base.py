@@ -35,12 +35,6 @@ both are in state 0 and another if not:
 
 To test a kind against enumeration, call `check_factor` in tests/suite.py, as tests/test_seams.py
 does. tests/newcomers.py has another example, for any number of variables.
-
-A *port* is a set of slots whose messages are computed by the same code. *Lanes* are problems on one
-graph that are solved side by side, on an array's last axis.
-
-In a region graph, an *inner region* is a set of variables that lies inside a factor, and gets
-messages as a variable does.
 """
 
 from collections.abc import Sequence
@@ -156,7 +150,7 @@ class Factor:
         `entries`, which is θ_p, and the result are (factors, entries). `incoming`, which is λ, is
         (factors, positions, states). The belief is the gradient of `_total`.
         """
-        ring = LogDomain(temperature)
+        ring = LogDomain(temperature)  # its sum is t · logsumexp(x / t); `finite` turns -inf to 0
         return jax.grad(lambda x: finite(self._total(ring, x, incoming)).sum())(entries)
 
     def _read(
@@ -209,8 +203,9 @@ class Factor:
     def _kernel(self, form: Form, port: int) -> Kernel:
         """The code with which the message-passing loop computes μ at some positions.
 
-        `form` gives the factors' shape, and `form.ports[port]` lists the positions. The default
-        kernels call `_messages`.
+        `form` gives the factors' shape. A *port* is a set of positions that are computed together,
+        and `form.ports[port]` lists them. Both default kernels call `_messages`: once for each
+        slot, or once for each factor if it has so many variables that this would repeat much work.
         """
         return (FactorByFactor if form.is_high_arity else SlotBySlot)(self._messages)
 
@@ -240,7 +235,8 @@ class Factor:
     def _node_states(self, states: Array) -> PerSlot:
         """The state of the node at each position, given the variables' (factors, arity) states.
 
-        The two differ only for the tables of a region graph, whose inner regions are nodes too.
+        A *node* is what a factor sends a message to. The two differ only for the tables of a region
+        graph, where a set of variables inside a factor is a node too, with their joint states.
         """
         return states
 

@@ -3,6 +3,7 @@
 A variable is *off* in state 0 and *on* in any other. A factor's *entries* are its scores for the
 counts 0, 1, ..., M of variables that are on, where the last count stands for M or more. Messages
 come from a forward and a backward recursion over the variables, whose state is the count so far.
+They are computed in a semiring, `ring`, so that one code serves sum-product and max-product.
 """
 
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ def _totals_by_count(ring: Semiring, entries: Entries, incoming: Incoming) -> tu
     on. after[f, j, c] is the total over the states of the variables after j, times the entry of the
     final count, if c variables are on up to and including j.
     """
+    # With a single state no variable can be on, which is the value `ring.zero`.
     on_states = incoming[..., 1:] if incoming.shape[2] > 1 else jnp.full_like(incoming, ring.zero)
     # Each variable's value for being off and for being on, as (positions, factors, 1) to scan over.
     off = incoming[..., 0].T[..., None]
@@ -41,7 +43,7 @@ def _totals_by_count(ring: Semiring, entries: Entries, incoming: Incoming) -> tu
 
     def forward(before: Array, variable: tuple[Array, Array]) -> tuple[Array, Array]:
         if_off, if_on = variable
-        # A variable that is on moves each count up by one, except that the last stays where it is.
+        # A variable that is on shifts each count up by one, except that the last stays where it is.
         capped = jnp.full_like(before, ring.zero).at[:, -1].set(before[:, -1])
         raised = (ring.times(x, if_on) for x in (shifted(ring, before, 1), capped))
         return ring.plus(ring.times(before, if_off), *raised), before
@@ -65,8 +67,11 @@ class _AllowedCounts:
         self.counts = as_bits(allowed[entry_of_count])  # bit c is set if the count c is allowed
 
     def revise(self, domains: list[int]) -> list[int]:
-        """Remove the states that lead to no allowed count. Bit k of a domain stands for state k."""
-        on = sum(not d & 1 for d in domains)
+        """Remove the states that lead to no allowed count, for the search for a feasible labelling.
+
+        A variable's *domain* is an integer whose bit k is set if state k is still possible.
+        """
+        on = sum(not d & 1 for d in domains)  # these have lost state 0
         undecided = sum(d & 1 and d > 1 for d in domains)  # these can still be either off or on
         # Bit k is set if the count is allowed when exactly k of the undecided variables are on.
         reachable = (self.counts >> on) & ((2 << undecided) - 1)
@@ -74,7 +79,7 @@ class _AllowedCounts:
             return [0] * len(domains)
         may_be_off = reachable & ((1 << undecided) - 1)  # some such k leaves one of them off
         may_be_on = reachable >> 1  # some such k is above 0
-        keep = (1 if may_be_off else 0) | (~1 if may_be_on else 0)
+        keep = (1 if may_be_off else 0) | (~1 if may_be_on else 0)  # state 0, and all the others
         return [d & keep if d & 1 and d > 1 else d for d in domains]
 
 
@@ -137,7 +142,10 @@ class Cardinality(Factor):
         """
         return cls(np.array([-np.inf, 0], np.float32))
 
+    # The hooks of `Factor`, which the algorithms call. `shape` is that of one factor's dense table.
+
     def _row_shape(self, shape: Axes) -> Axes:
+        """The shape of one factor's scores, (M + 1,), whatever its arity."""
         return np.shape(self.scores)[-1:]
 
     def _check(self, shape: Axes) -> None:
@@ -145,9 +153,11 @@ class Cardinality(Factor):
             raise ValueError("Cardinality needs a score for each count")
 
     def _entry_of(self, states: HostOrDevice, count: int) -> HostOrDevice:
+        """Which of the `count` entries each (..., positions) joint state takes."""
         return (states > 0).sum(-1, dtype=np.int32).clip(max=count - 1)
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
+        """The (factors, positions, states) messages to the variables, from those that they send."""
         before, after = _totals_by_count(ring, entries, incoming)
         # A variable that is off passes the count on unchanged. In any other state it adds one.
         off = ring.total(ring.times(before, after), 2)
@@ -155,4 +165,5 @@ class Cardinality(Factor):
         return jnp.stack([off] + [on] * (incoming.shape[2] - 1), 2)
 
     def _constraint(self, scope: Sequence[int], shape: Axes, allowed: np.ndarray) -> Constraint:
+        """One factor as a hard constraint, given a flag for each entry that is `allowed`."""
         return _AllowedCounts(scope, allowed)

@@ -5,7 +5,9 @@ kernel serves. The loop visits one *schedule step* at a time, which is a set of 
 updated together, and asks each kernel for μ in the `width` slots that its port has at those nodes.
 Scores and messages have a last axis of *lanes*, which are problems that are solved side by side.
 
-The two kernels here work for any kind of factor, by calling its `_messages` method.
+The two kernels here work for any kind of factor, by calling its `_messages` method. That takes a
+semiring, such as max-product, the factors' *entries*, which are the scores that each can take, and
+the messages into them.
 """
 
 from collections.abc import Callable
@@ -41,7 +43,7 @@ class Kernel:
 
     def per_unit(self, port: Port, values: Array) -> Array:
         """Give each unit its factor's values: (factors or 1, ...) becomes (steps, units, ...)."""
-        return rows_at(values, port.rows)
+        return rows_at(values, port.rows)  # values[port.rows]; padding reads row 0
 
     def entries(self, port: Port, entries: Array) -> Array:
         """Arrange (factors or 1, entries, lanes) scores as (steps, units, ..., lanes)."""
@@ -80,6 +82,7 @@ def _in_each_lane(
 
     A last axis of size 1 is broadcast.
     """
+    # `LogDomain`, which is sum-product on scores, is the only semiring with a temperature.
     temperatures = (ring.temperature,) if isinstance(ring, LogDomain) else ()
     arrays = entries, incoming, *temperatures
     lanes = max(x.shape[-1] for x in arrays)
@@ -110,6 +113,7 @@ class SlotBySlot(Kernel):
     def contract(
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
+        """Each slot's μ. `at_step(x, i)` is `x[i]`, and `at_slots(x, i, j)` is `x[i, j]`."""
         mu = _in_each_lane(self.messages, ring, at_step(entries, step), inputs)
         return at_slots(mu, jnp.arange(len(mu), dtype=jnp.int32), at_step(port.positions, step))
 
@@ -125,15 +129,18 @@ class FactorByFactor(Kernel):
     messages: MessageFunction
 
     def per_unit(self, port: Port, values: Array) -> Array:
+        """Repeat the values of all the factors for every schedule step."""
         num_steps = len(port.rows)
         return jnp.broadcast_to(values, (num_steps, *values.shape))
 
     def sources(self, port: Port, slots: PerSlot) -> Array:
+        """(steps, factors, positions): every schedule step reads all the stored messages."""
         return self.per_unit(port, slots)
 
     def contract(
         self, ring: Semiring, port: Port, step: Scalar, entries: Array, inputs: Array
     ) -> OfSlots:
+        """Compute μ in every slot, and pick out the slots of this schedule step."""
         mu = _in_each_lane(self.messages, ring, at_step(entries, step), inputs)
         factors, positions = at_step((port.rows, port.positions), step)
         return at_slots(mu, factors, positions)

@@ -4,7 +4,8 @@ A factor exchanges messages with one node at each *position*: first its variable
 region graph, the inner regions that it contains. A `Form` holds the table's shape, and for each
 position a `Child` that says which of the table's axes that node spans. A *slot* is one position of
 one factor, a *port* is a run of positions whose messages are computed together, and *lanes* are
-problems that are solved side by side.
+problems that are solved side by side. `ring` is the semiring: `MaxPlus` for max-product, or
+sum-product on scores (`LogDomain`) or on their exponentials.
 """
 
 import math
@@ -24,7 +25,7 @@ from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Child, Form, Port
 
 # A sum or maximum over up to this many rows of a table is quicker unrolled, as one fused loop, than
-# as a reduction.
+# as a reduction. A log-sum-exp has the lower limit MAX_UNROLLED.
 MAX_UNROLLED_ROWS = 8
 
 
@@ -55,16 +56,20 @@ class TileKernel(Kernel):
     state of the factor's other variables. The slot's message adds the other nodes' messages to the
     tile, and reduces over the rows. Tiles are padded with -inf to one shape, so one reduction
     serves all the `positions` of a port, which are consecutive.
+
+    The message-passing loop calls `entries` once. Then for each *schedule step*, a set of nodes
+    that are updated together, it calls `inputs` and `contract`. `port.rows` and `port.positions`
+    are (steps, slots), and hold each slot's factor and its position there.
     """
 
     form: Form
     positions: Axes
 
-    is_bilinear = True
+    is_bilinear = True  # linear in the entries and the inputs, so the loop may exponentiate both
 
     def _joint_states(self) -> Array:
         """(positions, rows, columns, arity): the table's joint state at each place of each tile."""
-        row_shape, column_shape = self.form.tile(self.positions)
+        row_shape, column_shape = self.form.tile(self.positions)  # large enough for every position
         shape = (*row_shape, *column_shape)
         # Unravel each place into indices on the tile's axes: the other variables, then the node's.
         places = jnp.arange(self.form.tile_size(self.positions), dtype=jnp.int32)[:, None]
@@ -118,6 +123,7 @@ class TileKernel(Kernel):
         return total
 
     def inputs(self, port: Port, step: Scalar, messages: Array) -> Array:
+        """`sum_of_others` for the slots of schedule step number `step`."""
         return self.sum_of_others(at_step(port.positions, step), messages)
 
     def contract(
@@ -140,7 +146,11 @@ class TileKernel(Kernel):
 
 @pytree
 class Table(Factor):
-    """Dense scores. A plain array in a user's potentials is wrapped in one of these."""
+    """Dense scores. A plain array in a user's potentials is wrapped in one of these.
+
+    The algorithms call the underscored methods that override those of `Factor`. In these,
+    `incoming` holds the (factors, positions, states) messages λ from the nodes.
+    """
 
     scores: HostOrDevice  # (factors, *form.shape), or form.shape if all factors have one table
     form: Form = static()
@@ -151,9 +161,11 @@ class Table(Factor):
         return cls(scores, Form(shape, (), (tuple(range(len(shape))),)))
 
     def _row_shape(self, shape: Axes) -> Axes:
+        """The shape of one factor's parameters, which here are its whole table."""
         return shape
 
     def _entry_of(self, states: HostOrDevice, count: int) -> HostOrDevice:
+        """The index in the flattened table of each (..., arity) joint state."""
         return _flat_index(states, _strides(self.form.shape))
 
     def _node_states(self, states: Array) -> Array:
@@ -162,7 +174,8 @@ class Table(Factor):
         return jnp.column_stack([states, *inner])
 
     def _kernel(self, form: Form, port: int) -> Kernel:
-        if form.is_high_arity:
+        """The code that the message-passing loop runs for port number `port`."""
+        if form.is_high_arity:  # tiles would copy an already huge table for every position
             return super()._kernel(form, port)
         return TileKernel(form, form.ports[port])
 
@@ -191,6 +204,7 @@ class Table(Factor):
         return resize_states(mu.reshape(factors, len(positions), mu.shape[-1]), states)
 
     def _messages(self, ring: Semiring, entries: Entries, incoming: Incoming) -> Incoming:
+        """The (factors, positions, states) messages from the factors to all their nodes."""
         by_port = [self._messages_at(port, ring, entries, incoming) for port in self.form.ports]
         return jnp.hstack(by_port)
 
@@ -217,9 +231,11 @@ class Table(Factor):
         return joint.reshape(len(joint), math.prod(shape))
 
     def _total(self, ring: Semiring, entries: Entries, incoming: Incoming) -> PerFactor:
+        """For each factor, the semiring's sum of θ_p + Σ λ over its joint states."""
         return ring.total(self._joint_scores(entries, incoming), 1)
 
     def _beliefs(self, temperature: PerFactor, entries: Entries, incoming: Incoming) -> Entries:
+        """The (factors, entries) probabilities ∝ exp((θ_p + Σ λ) / temperature)."""
         return softmax(self._joint_scores(entries, incoming), temperature)[0]
 
     def _read(
@@ -230,7 +246,7 @@ class Table(Factor):
         All come from one softmax of the table plus the (positions, states, lanes, factors) incoming
         messages. Every array ends in the axes (lanes, factors).
         """
-        if self.form.regions:
+        if self.form.regions:  # the code below takes each node to be one axis of the table
             return super()._read(temperature, entries, incoming)
         shape = self.form.shape
         _, states, *lanes_and_factors = incoming.shape
@@ -242,7 +258,7 @@ class Table(Factor):
         def marginal(axis: int) -> Array:
             """Sum out the table's earlier axes and then its later ones, and pad the states."""
             table = beliefs.reshape(math.prod(shape[:axis]), shape[axis], -1, *lanes_and_factors)
-            without_earlier = over_first(lax.add, table)
+            without_earlier = over_first(lax.add, table)  # sums over the first axis
             return resize(over_first(lax.add, without_earlier.swapaxes(0, 1)), [states])
 
         return total, beliefs, tuple(map(marginal, range(len(shape))))
