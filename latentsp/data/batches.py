@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from latentsp.core.axes import Axes, HostOrDevice
-from latentsp.core.pytree import pytree, static
+from latentsp.core.pytree import pytree, static  # a `static()` field is not a pytree leaf
 from latentsp.graphs.graph import Graph
-from latentsp.model.evidence import CheckedLabel
+from latentsp.model.evidence import CheckedLabel  # states, a mask of states, or a `Label`
 from latentsp.model.shares import Shares
 
 ModelInputs = Any  # a pytree of arrays for the user's model, of one example or of several
@@ -33,7 +33,7 @@ class Batch:
     shapes: tuple[tuple[str, Axes], ...] = static()  # by key, of one example's potentials
     # Whether the user padded the graphs. The model may then return less than `shapes`.
     is_padded: bool = static(default=False)
-    sizes: HostOrDevice | None = None  # how much each variable counts in the data set's `shares`
+    sizes: HostOrDevice | None = None  # how much each variable counts in `Dataset.shares`
 
     def __len__(self) -> int:
         return len(self.ids)

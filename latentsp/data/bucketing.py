@@ -2,8 +2,6 @@
 
 A *bucket* holds examples whose graphs are padded to one shape, and costs one compilation of
 inference. Within it, a *batch* stacks the examples whose inputs have one shape.
-
-A graph's *skeleton* is its index arrays, without names or scores.
 """
 
 import math
@@ -39,7 +37,7 @@ class CheckedExample(NamedTuple):
     graph: Graph
     inputs: ModelInputs
     labels: CheckedLabel
-    sizes: HostOrDevice | None = None  # how much each variable counts in the data set's `shares`
+    sizes: HostOrDevice | None = None  # each variable's weight in the data set's state fractions
 
 
 SameShape = list[CheckedExample]  # examples whose graphs and inputs agree in their shapes
@@ -59,10 +57,11 @@ def into_buckets(
         if id(graph := example.graph) not in described:
             arities = tuple((name, group.arity) for name, group in graph.groups.items())
             flags = graph.is_chain, graph.is_forest, graph.is_region_graph, graph.is_junction_tree
-            kind = graph.max_states, arities, flags, graph.is_narrow
+            kind = graph.max_states, arities, flags, graph.is_narrow  # narrow: it is solved exactly
             described[id(graph)] = kind, tuple(graph.shapes.items())
         kind, shapes = described[id(graph)]
         by_shape = kinds.setdefault(kind, {})
+        # The `signature` of the inputs is their pytree structure and the shapes of their leaves.
         by_shape.setdefault((shapes, signature(example.inputs)), []).append(example)
     parts = [part for by_shape in kinds.values() for part in _partition(list(by_shape.values()))]
     return tuple(_bucket(part, weights, pad_inputs) for part in parts)
@@ -77,6 +76,7 @@ def _partition(by_shape: list[SameShape]) -> list[list[SameShape]]:
     def work(examples: SameShape) -> int:
         """The table entries of one of these examples."""
         graph = examples[0].graph
+        # A graph that is always solved by its junction tree costs the tables of its cliques.
         if graph.is_junction_tree and (cliques := graph.skeleton.cliques) is not None:
             return cliques.num_entries
         return min(sum(map(math.prod, graph.shapes.values())), MAX_WORK)
@@ -107,7 +107,7 @@ def _stack(arrays: Sequence[HostOrDevice]) -> HostOrDevice:
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{array.dtype for array in arrays}))
     stacked = np.zeros((len(arrays), *shape), dtype)  # filled in place: this may be most of memory
     for index, array in enumerate(arrays):
-        stacked[corner(index, array.shape)] = array
+        stacked[corner(index, array.shape)] = array  # the start of each axis of row `index`
     return stacked
 
 
@@ -115,7 +115,7 @@ def _is_complete(example: CheckedExample) -> bool:
     """Whether it is known that states or a mask give every variable exactly one state."""
     if example.labels is None or not is_concrete(example.labels, example.graph.num_states):
         return False
-    if not is_plain(example.labels):
+    if not is_plain(example.labels):  # it is some other kind of label, such as a soft one
         return False
     single = example.labels >= 0 if example.labels.ndim == 1 else example.labels.sum(1) == 1
     return bool(np.all(single | (example.graph.num_states == 0)))  # padding needs no label
@@ -161,6 +161,7 @@ def _bucket(by_shape: list[SameShape], weights: HostOrDevice, pad_inputs: bool) 
     spare = min(len(examples), power_of_two(len(padded))) - len(padded)
     graphs, is_stacked = padded[0], len(padded) > 1
     if is_stacked:
+        # `with_even_steps` repacks the graphs' schedules of message updates to need less padding.
         graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *with_even_steps(padded))
     sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
     return Bucket(graphs, sizes, tuple(batches), is_stacked, all(map(_is_complete, examples)))

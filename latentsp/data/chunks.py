@@ -60,7 +60,8 @@ class Chunked:
                 f"{error}"
             ) from None
         # Random keys are derived from an example's id. With its index in the whole data set as
-        # that id, an example gets the keys that it would get if all were in memory.
+        # that id, an example gets the keys that it would get if all were in memory. The ids are
+        # held by the data set's batches, which are its stacks of examples.
         indices = np.array(filled, np.int32)
         return with_batches(data, map_batches(lambda _, x: replace(x, ids=indices[x.ids]), data))
 
@@ -126,6 +127,7 @@ def chunked(
     >>> len(lsp.chunked(lsp.chain(3, 2), inputs, labels, max_bytes=10**8))
     100
     """
+    # Iterators and pandas objects become lists or arrays, which are indexed by position.
     graphs, inputs, labels, weights = map(by_position, (graphs, inputs, labels, weights))
     size = check_lengths(graphs, inputs, labels, weights)
     if not max_bytes > 0:
@@ -136,6 +138,7 @@ def chunked(
     else:
         for index in range(size):
             graph = graphs if isinstance(graphs, Graph) else graphs[index]
+            # The shapes of the example's potentials, and the structure and shapes of its inputs.
             shapes = tuple(graph.shapes.items()), signature(example_input(inputs, index))
             by_shape.setdefault(shapes, []).append(index)
         members = [np.array(ids) for ids in by_shape.values()]

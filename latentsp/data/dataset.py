@@ -2,8 +2,6 @@
 
 A data set stacks examples whose inputs have one shape into a *batch*, and holds batches whose
 graphs are padded to one shape in a *bucket*.
-
-`is_complete` says that every variable has a single label.
 """
 
 import itertools
@@ -80,6 +78,7 @@ def dataset(
     >>> len(lsp.dataset(graphs, inputs, [[0, -1, 1], [1, 1]]))
     2
     """
+    # Iterators and pandas objects become lists or arrays, which are indexed by position.
     graphs, inputs, labels, weights = map(by_position, (graphs, inputs, labels, weights))
     size = check_lengths(graphs, inputs, labels, weights)
     weights = check_weights(weights, size)
@@ -108,8 +107,10 @@ def _traced(
         labels = jax.tree.map(clipped_to, labels)  # or `vmap` could wrap 64-bit integers round
         labels = jax.vmap(lambda label: check_evidence(graph, label, "labels"))(labels)
     ids = np.arange(len(weights), dtype=np.int32)
+    # A batch also holds each example's index, its graph's index (0), and the potentials' shapes.
     batch = Batch(inputs, labels, weights, ids, np.zeros_like(ids), tuple(graph.shapes.items()))
     sizes = np.array([graph.num_variables])
+    # `is_stacked` is for several graphs, and `is_complete` for labels known to fix every variable.
     return Dataset((Bucket(graph, sizes, (batch,), is_stacked=False, is_complete=False),))
 
 
@@ -133,7 +134,8 @@ def check_lengths(
     """The number of examples, on which all the arguments that list examples must agree."""
     counts = [] if inputs is None else [(_count_inputs(inputs), "inputs")]
     for name, values in {"graphs": graphs, "labels": labels, "weights": weights}.items():
-        # Each argument is one leaf, except a `Label`, whose fields each list the examples.
+        # `is_plain` makes each argument one leaf, except a `Label` such as `Shares`, whose fields
+        # each list the examples.
         for listed in jax.tree.leaves(values, is_leaf=is_plain):
             if not (listed is None or isinstance(listed, Graph)):
                 counts.append((len(listed), name))
@@ -176,7 +178,7 @@ def check_weights(weights: Any, size: int) -> HostOrDevice:
             f"example {bad[0]} has weight {weights[bad[0]]}; weights must be finite and not "
             "negative"
         )
-    check_range(weights, "weights")
+    check_range(weights, "weights")  # refuses values that would overflow JAX's floating type
     return weights
 
 
@@ -190,6 +192,7 @@ def _distinct(graphs: Graph | Sequence[Graph], size: int) -> list[Graph]:
             raise TypeError(f"graph {index} is a {type(graph).__name__}, not a Graph")
         if id(graph) not in by_id and is_concrete(graph):
             arrays = jax.tree.leaves((graph.num_states, graph.groups))
+            # The graph's pytree structure and shapes, and then the values that define it.
             content = signature(graph), *(np.asarray(x).tobytes() for x in arrays)
             by_id[id(graph)] = by_content.setdefault(content, graph)
     return [by_id.get(id(graph), graph) for graph in graphs]
@@ -221,7 +224,7 @@ def _is_nested_list(node: object) -> bool:
 
 
 def _examples(graphs: list[Graph], inputs: ModelInputs, labels: GivenLabel) -> list[CheckedExample]:
-    """Split the inputs and labels by example, check them, and give all the labels one kind."""
+    """Split the inputs and labels by example, check them, and make the labels alike to stack."""
     if not isinstance(inputs, Sequence):
         inputs = jax.tree.map(_as_numbers, inputs)
     else:  # where the examples hold data frames, their columns must agree
@@ -267,7 +270,7 @@ def _check_image_widths(examples: list[CheckedExample]) -> None:
     away from their variables.
     """
     graphs = {id(example.graph): example.graph for example in examples}
-    grids = {key: grid_shape(graph.shapes) for key, graph in graphs.items()}
+    grids = {key: grid_shape(graph.shapes) for key, graph in graphs.items()}  # () if not a grid
     widths = {
         grid[1:]
         for example in examples
@@ -283,7 +286,7 @@ def _check_image_widths(examples: list[CheckedExample]) -> None:
 
 
 def _with_sparse_rows(examples: list[CheckedExample]) -> list[CheckedExample]:
-    """Replace sparse matrices by `SparseRows`, as wide as the fullest row of any example."""
+    """Pad every row of a sparse input to the most values that any stores, so that they stack."""
 
     def width(*leaves: ModelInputs) -> int:
         """The most stored values in a row of this input, over all examples; 0 if it is dense."""

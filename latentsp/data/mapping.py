@@ -1,7 +1,8 @@
 """Map the user's model over each batch of a bucket, and inference over the whole bucket.
 
 The examples of a *batch* have inputs of one shape. A *bucket* holds batches whose graphs are padded
-to one shape, so their potentials can be padded and joined once the model has run.
+to one shape, so their potentials can be padded and joined once the model has run. Potentials are a
+dict of scores, with a key for the unaries and for each named group of factors.
 """
 
 import inspect
@@ -68,17 +69,19 @@ def map_bucket(
         finish: `finish(padded graph, padded potentials, result of prepare)` runs in one `vmap`
             over the whole bucket, and so is compiled once.
     """
-    padded = bucket.graph(0).shapes
+    padded = bucket.graph(0).shapes  # by key, the shape of the potentials on the padded graphs
     parameters = jax.tree.leaves(params)
     # For each batch, the potentials that are simply a leaf of `params`. Tracing fills this in.
     passed_through: list[dict[str, Array]] = []
 
     def run_model(example: Batch, its_carried: Any) -> tuple[Array, Checked, Any]:
+        """One example's graph's index in the bucket, padded potentials, and result of `prepare`."""
         example_key = None if key is None else jax.random.fold_in(key, example.ids)
         potentials, state = call_model(model, params, example.inputs, example_key)
         if example.is_padded and isinstance(potentials, Mapping):
             # The user padded the graph, but the model may return potentials of its original size.
             potentials = pad_unchecked(dict(example.shapes), potentials)
+        # Check them against the example's own shapes, and then pad them with zeros to the bucket's.
         checked = pad_checked(padded, check_against_shapes(dict(example.shapes), potentials))
         passed_through.append(
             {name: p for name, p in potentials.items() if any(p is leaf for leaf in parameters)}

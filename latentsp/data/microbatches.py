@@ -4,8 +4,6 @@ Their gradients are added up, so the result is that of the whole batch.
 
 A data set holds its examples in *buckets*, whose graphs are padded to one shape, and within those
 in batches, whose inputs have one shape.
-
-A graph's *skeleton* is its index arrays, without names or scores.
 """
 
 import math
@@ -28,13 +26,18 @@ CLIQUE_ENTRIES = 2**23
 
 
 def count(bucket: Bucket, params: Any) -> int:
-    """How many microbatches to cut the bucket's batch into; 1 to leave the bucket whole."""
+    """How many microbatches to cut the bucket's batch into; 1 to leave the bucket whole.
+
+    A bucket of several batches is left whole, because `microbatch` slices a single batch.
+    """
     if len(bucket.batches) > 1 or jax.default_backend() != "cpu":
         return 1
     num_examples, num_weights = len(bucket.batches[0]), optax.tree.size(params)
-    scores = num_examples * math.prod(bucket.graphs.shapes[UNARY])
-    # Each microbatch adds to the whole gradient, so it gets at least a score for each weight.
+    scores = num_examples * math.prod(bucket.graphs.shapes[UNARY])  # × variables × states
+    # Each microbatch adds a gradient of `num_weights` numbers to the total, however small it is.
+    # With at least as many scores as that, the addition does not outweigh the work on the scores.
     for_scores = scores // max(SCORES_PER_MICROBATCH, num_weights)
+    # One example's junction tree. None for a forest, and for a graph too wide to solve exactly.
     cliques = bucket.graphs.skeleton.cliques
     for_cliques = 0 if cliques is None else num_examples * cliques.num_entries // CLIQUE_ENTRIES
     return max(1, min(num_examples, max(for_scores, for_cliques)))

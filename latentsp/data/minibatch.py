@@ -46,6 +46,7 @@ def quotas(sizes: list[int], batch_size: int) -> list[Quota]:
         # Count this batch's draws in a minibatch that starts at each of them. It may wrap round.
         ends = np.searchsorted(np.concatenate([places, places + total]), places + batch_size)
         capacity = int((ends - np.arange(len(places))).max())
+        # Use no more residue classes than a minibatch has draws, and keep each one large enough.
         limit = max(1, min(capacity, len(places) // LEAST_CLASS_SIZE, MAX_MODULUS))
         modulus = 1 << (limit.bit_length() - 1)  # rounded down to a power of two
         quotas.append(Quota(places.astype(np.int32), capacity, modulus))
@@ -67,7 +68,8 @@ def _shuffle(keys: Array, index: Array, size: Array, largest: int) -> Array:
         """Permute the integers of 2 × `half_bits` bits. Any hash of `right` gives a bijection."""
         left, right = x >> half_bits, x & mask
         for round_key in keys.T:
-            mixed = (right ^ round_key) * jnp.uint32(0x9E3779B1)  # a multiply-and-shift hash
+            # Multiplying by a large odd number mixes bits upwards, and shifting brings them down.
+            mixed = (right ^ round_key) * jnp.uint32(0x9E3779B1)
             mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA77)
             left, right = right, left ^ ((mixed >> 16) & mask)
         return (left << half_bits) | right
@@ -97,6 +99,7 @@ def draw(key: Array, quota: Quota, total: int, batch_size: int, cursor: Array) -
     position, residue = jnp.divmod(index, quota.modulus)
 
     def round_keys(epoch: Array, residue: Array) -> Array:
+        # A residue is below MAX_MODULUS, so each epoch and residue class gets a key of its own.
         class_key = jax.random.fold_in(key, epoch * MAX_MODULUS + residue)
         return jax.random.bits(class_key, (FEISTEL_ROUNDS,), jnp.uint32)
 

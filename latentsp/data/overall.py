@@ -1,7 +1,7 @@
 """Check bounds on the states' *shares*, the fractions of a whole data set's variables in each.
 
-`Shares` are bounds on the fraction of the variables that is in each state, and Lagrange multipliers
-enforce them.
+`Shares` holds the bounds, `at_least` and `at_most`, for each state, and `sizes`, which say how much
+each variable counts. A variable with no states is padding, and counts for nothing.
 """
 
 from dataclasses import replace
@@ -21,6 +21,7 @@ def _sizes(example: CheckedExample, given: HostOrDevice | None) -> HostOrDevice:
     counts = to_host(example.graph.num_states)
     if given is None:
         return as_array(counts > 0, float)
+    # If the user padded the graph, the sizes may still have its old length, and get zeros added.
     sizes = to_host(as_array(at_padded_size(example.graph, given, 0), float))
     if sizes.shape != counts.shape or is_concrete(sizes) and not (sizes >= 0).all():
         raise ValueError(
@@ -48,11 +49,13 @@ def check_overall_shares(
     sizes = list(map(_sizes, examples, given))
     counts = np.array(list(map(len, sizes)))  # each example's number of variables
     states = max(example.graph.max_states for example in examples)
+    # For each example, the (variables, states) mask of what its labels allow, padded to `states`.
     masks = [
         resize(allowed_states(to_host(example.graph), example.labels), (count, states), fill=False)
         for example, count in zip(examples, counts.tolist(), strict=True)
     ]
     # The whole data set is checked as one example, without the variables that do not count.
+    # `completed` checks shapes and fills in missing bounds; `raise_on_faults` checks feasibility.
     xp = namespace(sizes, masks, weights)
     joined = xp.concatenate(sizes)
     weighted = joined * as_array(xp.repeat(weights, counts), float)

@@ -35,7 +35,7 @@ class PaddedExamples(NamedTuple):
     evidence: list[np.ndarray] | None  # padded like the graphs
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64)  # lengths are powers of two, so there are few templates
 def _template(length: int, states: int) -> list[Graph]:
     """The shape that shorter chains are padded to. `pad_graphs` would leave a lone graph as is."""
     return pad_graphs([chain(length, states), chain(length - 1, states)])
@@ -43,6 +43,7 @@ def _template(length: int, states: int) -> list[Graph]:
 
 @functools.lru_cache(maxsize=4096)
 def _padded_chain(length: int, padded_length: int, states: int) -> Graph:
+    """A chain with the array shapes of the template, so that it reuses the template's program."""
     return pad_graphs([chain(length, states)], like=_template(padded_length, states))[0]
 
 
@@ -52,8 +53,9 @@ def padded_datasets(
     """Split examples into a data set for each padded length.
 
     Only chains without features on their edges are padded. Other examples come as one data set
-    of their own size. Every input of a chain has a row for each variable, apart from "offset",
-    which is a score for each state.
+    of their own size. An example's inputs are a dict with its variables' features under `UNARY`,
+    and any of its edges under "edges". Every input of a chain has a row for each variable, apart
+    from "offset", which is a score for each state.
     """
     if not all(graph.is_chain for graph in graphs) or any("edges" in x for x in inputs):
         data = dataset(graphs, inputs, pad_inputs=True)
@@ -61,13 +63,14 @@ def padded_datasets(
         return
     lengths = np.array([power_of_two(max(g.num_variables, SHORTEST_CHAIN)) for g in graphs])
     if sparse.issparse(inputs[0][UNARY]):
+        # Every sparse row is padded to one width, which is its number of stored values.
         width = power_of_two(max(NARROWEST_ROW, *(row_width(x[UNARY]) for x in inputs)))
         inputs = [x | {UNARY: sparse_rows(x[UNARY], width)} for x in inputs]
     for length in np.unique(lengths).tolist():
         members = np.flatnonzero(lengths == length)
         ids = np.pad(members, (0, power_of_two(len(members)) - len(members)), "edge").tolist()
         chains = [_padded_chain(graphs[i].num_variables, length, graphs[i].max_states) for i in ids]
-        pad = functools.partial(resize, shape=[length])
+        pad = functools.partial(resize, shape=[length])  # adds rows of zeros
         keys = inputs[0].keys() - {"offset"}
         padded = [inputs[i] | {k: jax.tree.map(pad, inputs[i][k]) for k in keys} for i in ids]
         masks = evidence and [pad_labels(evidence[i], chains[0].shapes) for i in ids]

@@ -4,9 +4,8 @@ A *narrow* graph is one that is solved exactly, and a *bucket* holds examples wh
 padded to one shape. Variable elimination on examples that share a graph is several times quicker
 than on a stack of different graphs, which is also padded to its largest junction tree.
 
-A graph's *skeleton* is its index arrays, without names or scores.
-
-`is_complete` says that every variable has a single label.
+A bucket that `is_stacked` holds several graphs. Its examples are in *batches*, one for each shape
+of input, whose `graph_ids` say which of the graphs each example has.
 """
 
 from collections.abc import Iterator
@@ -33,6 +32,7 @@ def _examples_of(bucket: Bucket, graph_ids: np.ndarray) -> Iterator[Batch]:
 
 def _split(bucket: Bucket) -> Iterator[Bucket]:
     """A bucket for each graph that is common enough, and then one for the remaining examples."""
+    # `cliques` is the junction trees. It is None for forests, and for graphs that are not narrow.
     if not bucket.is_stacked or (cliques := bucket.graphs.skeleton.cliques) is None:
         yield bucket
         return
@@ -42,6 +42,8 @@ def _split(bucket: Bucket) -> Iterator[Bucket]:
     for index in np.flatnonzero(is_common).tolist():
         (graph,) = with_cliques([bucket.graph(index)])  # a junction tree for this graph alone
         selected = _examples_of(bucket, np.array(index))
+        # The new bucket has only graph 0. It keeps that graph's unpadded number of variables, and
+        # the flag `is_complete`, which says that every variable has a single label.
         batches = tuple(replace(batch, graph_ids=0 * batch.graph_ids) for batch in selected)
         sizes = bucket.sizes[index, None]
         yield Bucket(graph, sizes, batches, is_stacked=False, is_complete=bucket.is_complete)

@@ -1,6 +1,7 @@
 """Spread examples over a mesh's "data" axis, and add up results across processes.
 
-A mesh of None stands for a single device throughout.
+A mesh of None stands for a single device throughout. A data set holds *batches*, whose arrays all
+have a leading axis of examples, in *buckets*, which also hold the graphs that the examples share.
 """
 
 import functools
@@ -24,7 +25,10 @@ Tree = TypeVar("Tree")  # any pytree of arrays
 
 
 def local_mesh(mesh: Mesh | None) -> Mesh | None:
-    """This process's part of the mesh, with automatic axes; None if there is nothing to spread."""
+    """This process's part of the mesh; None if there is nothing to spread.
+
+    Its axes have the default type, `Auto`, so the compiler infers how results are sharded.
+    """
     if mesh is None:
         return None
     if AXIS not in getattr(mesh, "axis_names", ()):
@@ -93,6 +97,7 @@ def shard_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
             return sharded
         return replace(sharded, weights=sharded.weights * is_real.astype(sharded.weights.dtype))
 
+    # The lambda is applied to the parts with no axis of examples, such as the graphs.
     return with_batches(data, map_batches(shard_batch, data), lambda x: replicate(x, mesh))
 
 
@@ -111,7 +116,7 @@ def spread(function: Callable, mesh: Mesh | None, data: Dataset) -> Callable:
         mesh=mesh,
         in_specs=(layout, P(AXIS), P()),
         out_specs=(P(AXIS), P()),
-        check_vma=False,
+        check_vma=False,  # JAX does not check that the `common` result agrees on all devices
     )
 
 
@@ -123,6 +128,7 @@ def _summation(mesh: Mesh) -> Callable:
 
 def sum_over_processes(tree: Any, mesh: Mesh) -> Any:
     """Add up the processes' trees in one all-reduce, through the first device of each process."""
+    # The last value for a key wins, so reversing keeps each process's first device.
     first = {device.process_index: device for device in reversed(mesh.devices.ravel())}
     line = Mesh(np.array([first[process] for process in sorted(first)]), (AXIS,))
     # Each process gives its flattened tree as one row of a global array.

@@ -51,7 +51,7 @@ def _entry_by_entry(columns: Array, values: Array, rows_at: Callable, unroll: in
             for x in (columns, values)
         )
         rows = rows_at(column)
-        return rows * per_row(value, rows)
+        return rows * per_row(value, rows)  # `per_row` adds axes to broadcast along each row
 
     places = jnp.arange(columns.shape[1])
     zeros = jnp.zeros_like(jax.eval_shape(term, places[0]))
@@ -61,6 +61,7 @@ def _entry_by_entry(columns: Array, values: Array, rows_at: Callable, unroll: in
 @jax.custom_jvp
 def _product(columns: Array, values: Array, weights: Array) -> Array:
     """The sparse rows times a dense array of weights."""
+    # Even padding has a valid column, so the gather can skip its bounds checks.
     return _entry_by_entry(columns, values, lambda i: weights.at[i].get(**IN_BOUNDS), UNROLL)
 
 
@@ -72,14 +73,14 @@ def _along_values(tangent: Array, _: Array, columns: Array, __: Array, weights: 
 def _along_weights(tangent: Array, _: Array, columns: Array, values: Array, __: Array) -> Array:
     """The product's derivative in the weights, which JAX transposes into the gradient's scatter.
 
-    Marking padding with column -1 lets that scatter skip it, and a loop that is not unrolled
-    updates the gradient in place.
+    `take` reads zeros at column -1, so marking padding with it lets that scatter skip it. A loop
+    that is not unrolled updates the gradient in place.
     """
     columns = jnp.where(values != 0, columns, -1)
     return _entry_by_entry(columns, values, lambda i: take(tangent, i), unroll=1)
 
 
-_product.defjvps(None, _along_values, _along_weights)
+_product.defjvps(None, _along_values, _along_weights)  # the integer columns have no derivative
 
 
 def row_width(matrix: sparse.csr_array) -> int:

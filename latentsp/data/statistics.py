@@ -17,14 +17,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from latentsp.core.pytree import pytree, static
+from latentsp.core.pytree import pytree, static  # a `static()` field is not a pytree leaf
 
 ParameterTree = Any  # the user's pytree `params`, or a part of it
 
 
 def _is_carried_class(node: ParameterTree) -> bool:
     """Whether this is a Flax NNX variable other than a `Param`, or an Equinox `State`."""
-    # Both libraries are optional. If one has not been imported, `node` cannot come from it.
     nnx, equinox = sys.modules.get("flax.nnx"), sys.modules.get("equinox.nn")
     if nnx and isinstance(node, nnx.Variable):
         return not isinstance(node, nnx.Param)
@@ -113,6 +112,7 @@ class Statistics:
         found = 0
         for (suffix, new), is_carried in pairs:
             places = [i for i, p in enumerate(paths) if p[len(p) - len(suffix) :] == suffix]
+            # A returned leaf that matches nothing is ignored, unless it is marked as carried.
             if len(places) > 1 or is_carried and not places:
                 raise ValueError(
                     f"the model returns the state {jax.tree_util.keystr(suffix)}, which fits "
