@@ -233,6 +233,7 @@ def certificate(
     is_tight = (excess <= PROOF_TOLERANCE * (errors + errors.mean())).all()
     is_tight &= pays_little(model, labels)
     total = raised(accurate_sum(excess))
-    # `sizes` are the shrunk penalties. An excess of half of one may stand for a whole true one.
+    # `sizes` are the shrunk penalties. An excess above half of one may mean that the labelling pays
+    # a penalty that another avoids, and the true excess is then huge.
     is_known = (total < jnp.where(shrinkage.sizes > 0, shrinkage.sizes / 2, jnp.inf)).all()
     return rounded_up_total(model, shrinkage, bests), jnp.where(is_known, total, jnp.inf), is_tight

@@ -106,7 +106,7 @@ class MiniBuckets(Method[SearchState]):
         # `score_floor` is far below the ordinary scores, but not so low as to round them away.
         tables, order = without_penalties(search.tables, search.score_floor), search.order.variables
         buckets, forced, fixed_score = buckets_of(tables, search.is_free, order, CLUSTER_ENTRIES)
-        # Matching rounds the scores that it moves. Allow for the largest of them, in each bucket.
+        # Moment matching loses precision in the scores that it moves. Allow for it in each bucket.
         margin = ROUNDING * tables.largest_gap() * len(forced)
         # A round passes over the buckets three times: up, to read off a labelling, and down.
         affordable_rounds = MATCHING_WORK / max(buckets.work, 1) / 3

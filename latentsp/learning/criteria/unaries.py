@@ -1,7 +1,13 @@
-"""Program 1 without the edges, for the first stage of training on tags or proportions.
+"""The training loss of a model with its edges left out.
 
-The loss is still the value of the *free problem*, over all labellings, less that of the *clamped
-problem*, over those that agree with the labels.
+Some labels only say which states occur in an example, or bound the fraction of its variables in
+each state (`Shares`). Edges could meet those without reading the input, so training starts with
+this loss. It is the log-partition function of the *free problem*, over all labellings, less that of
+the *clamped problem*, over those that agree with the labels.
+
+Bounds are enforced in the clamped problem by Lagrange multipliers. Those for one example's `Shares`
+are found here, and are kept between steps in the place of messages. Those for bounds on the whole
+data set are found by the caller, and arrive as extra unary scores.
 """
 
 from collections.abc import Mapping
@@ -33,8 +39,7 @@ from latentsp.model.build import merge_potentials
 from latentsp.model.messages import Messages, with_multipliers
 from latentsp.model.potentials import Checked, add_potentials
 
-# With no edges there are no messages. This only stops the search for the Lagrange multipliers that
-# enforce `Shares`, which are bounds on the fraction of the variables in each state.
+# With no edges there are no messages. This only limits the search for the multipliers.
 SOLVER = Solver(max_sweeps=100, tolerance=1e-3)
 
 
@@ -65,12 +70,14 @@ class Unaries(Criterion):
     def initial_messages(
         self, graph: Graph, labels: Labels, is_complete: bool, dtype: DTypeLike
     ) -> MessagePair:
-        """The free and the clamped problem's cold start, which holds only any multipliers."""
+        """Where each problem starts: no messages, and for the clamped one multipliers of zero."""
         empty = Messages({})
         return empty, with_multipliers(empty, initial_multipliers(self.edgeless, labels, dtype))
 
     def extra_potentials(self, shapes: Mapping[str, Axes], labels: Labels) -> tuple[Checked, ...]:
-        """No task losses. The multipliers of a data set's `shares` may be added to the second."""
+        """Extra scores for the free and the clamped problem. There are none, until the caller adds
+        the data set's multipliers to the clamped problem's.
+        """
         return {}, {}
 
     def _without_edges(self, example: Example) -> Example:
@@ -81,13 +88,14 @@ class Unaries(Criterion):
         return example._replace(graph=graph, potentials={UNARY: merged[UNARY]})
 
     def clamped_problem(self, example: Example) -> tuple[Scalar, PerState]:
-        """The value and the beliefs given the labels, for pseudo-labels or a data set's bounds."""
+        """The clamped value and beliefs, by which the caller labels variables or counts states."""
         return clamped_value_and_d(self.clamped, self._without_edges(example))
 
     def term(self, example: Example, is_complete: bool = False) -> ExampleLoss:
         """One example's loss, which training sums, and the multipliers for its next warm start."""
         graph, unaries, labels, (_, clamped_extra), (_, start), _ = self._without_edges(example)
         clamped_unaries = add_potentials(graph.shapes, unaries, clamped_extra)
+        # `pose` gives the algorithm for a problem, and its input.
         posed_free = self.free.pose(graph, unaries, None)
         posed_clamped = self.clamped.pose(graph, clamped_unaries, labels, start)
         # b and d are the two problems' beliefs, which are the gradients of their values.
