@@ -60,11 +60,15 @@ def test_a_large_penalty_gives_what_minus_infinity_gives_in_as_many_sweeps(low):
 
 @may_not_converge
 def test_so_does_a_penalty_that_a_large_model_could_outweigh():
+    solver = lsp.Solver(4000)  # temperature 0 takes about the default's 2,000 sweeps
     for temperature in 1.0, 0.1, 0.0:
         ours, expected = (
-            by_messages(*penalised_grid(x, 40), temperature=temperature) for x in (-1e4, -np.inf)
+            by_messages(*penalised_grid(x, 40), temperature=temperature, solver=solver)
+            for x in (-1e4, -np.inf)
         )
-        assert ours.status == expected.status and int(ours.sweeps) < 1.5 * int(expected.sweeps)
+        assert (
+            ours.converged and expected.converged and int(ours.sweeps) < 1.5 * int(expected.sweeps)
+        )
         assert ours.log_partition == approx(expected.log_partition, rel=1e-4)
         assert ours.bound == approx(expected.bound, rel=1e-3)
     ours, expected = (jax.jit(lsp.decode)(*penalised_grid(x, 40)) for x in (-1e4, -np.inf))

@@ -69,7 +69,8 @@ class Anderson:
         min_moves: the fewest moves to extrapolate from. With one, a failure that empties the
             history can be followed by the same failure again and again.
         max_growth: where the dual is not convex, an extrapolation has failed if it multiplied the
-            norm of the mismatches by more than this. It is then undone; inf never undoes it.
+            norm of the mismatches by more than this, and did not lower the value. It is then
+            undone; inf never undoes it.
     """
 
     depth: int = 5

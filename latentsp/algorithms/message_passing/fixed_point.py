@@ -4,9 +4,10 @@ The loop runs in *blocks*: a few sweeps, and then a measurement of the value and
 which are the factors' marginals less the nodes' beliefs. The residual is the largest mismatch.
 
 A block that began from extrapolated messages is undone if it made things worse: if it raised a
-convex dual, or, where the dual is not convex, if it enlarged the mismatches. So with positive
-counting numbers the value, which is then that dual, never rises. Sweeps are quickest on
-probabilities. A block in which those may have underflowed is undone too, and logarithms take over.
+convex dual, or, where the dual is not convex, if it enlarged the mismatches without lowering the
+value. So with positive counting numbers the value, which is then that dual, never rises. Sweeps are
+quickest on probabilities. A block in which those may have underflowed is undone too, and logarithms
+take over.
 
 The last axis of every array holds the *lanes*: examples that share the graph. All lanes sweep
 together, but each keeps or undoes a block, and stops, for itself. `any_in_batch` tests all of them.
@@ -169,7 +170,7 @@ def _kept_or_undone(
     """The state after a block that gave `lam`. Only lanes that are `is_usable` can keep it."""
     plan, old, temperature = task.plan, state.point, state.stage.temperature
     is_comparable = is_usable & (temperature == old.temperature) & (state.sweeps > 0)
-    is_worse = is_comparable & _is_worse(task, state.baseline, measured)
+    is_worse = is_comparable & _is_worse(task, state.baseline, measured, was_extrapolated)
     stage, converged = _cooled(task, state, measured, sweeps)
     # Plain sweeps can raise a convex dual only if they update several variables of one factor at
     # once, as they do in a high-arity factor. Such a rise is undone, like a poor extrapolation.
@@ -193,19 +194,21 @@ def _kept_or_undone(
     )
 
 
-def _is_worse(task: Task, baseline: _Baseline, measured: Measurements) -> PerLane:
+def _is_worse(
+    task: Task, baseline: _Baseline, measured: Measurements, was_extrapolated: PerLane
+) -> PerLane:
     """Whether a convex dual rose by more than rounding, or else the mismatches grew too much.
 
-    The comparisons are negated so that NaN counts as worse.
+    A long extrapolation can gain much and yet enlarge the mismatches for a few sweeps, so one that
+    lowered the value is not worse. The comparisons are negated so that NaN counts as worse.
     """
     max_growth = task.heuristics.accelerator.max_growth
     # Allow a few roundings, each at the size of the value or of the terms that add up to it.
     rounding = 4 * epsilon(measured.summaries) * (abs(measured.value) + task.total_span)
-    return jnp.where(
-        task.plan.is_convex,
-        ~(measured.value <= baseline.value + rounding),
-        ~(measured.squared_mismatch <= max_growth**2 * baseline.squared_mismatch),
-    )
+    has_risen = ~(measured.value <= baseline.value + rounding)
+    has_grown = ~(measured.squared_mismatch <= max_growth**2 * baseline.squared_mismatch)
+    has_gained = was_extrapolated & (measured.value < baseline.value)
+    return jnp.where(task.plan.is_convex, has_risen, has_grown & ~has_gained)
 
 
 def _next_step_size(
