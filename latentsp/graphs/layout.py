@@ -6,7 +6,7 @@ factor, or -1. The order of computation is tables with a row for each *step* of 
 
 - A forest gets a *walk*, which takes its factors level by level from the roots.
 - A loopy graph gets a *schedule*, which is the steps of one *sweep*, which updates every message
-  once. The nodes of a step have one *colour*, and nodes of one colour share no factor.
+  once. It takes the nodes by *colour*, and nodes of one colour share no factor.
 - A loopy graph that is *narrow* enough to solve exactly also gets *cliques*, a plan of elimination.
 
 JAX compiles a program for each set of array shapes, so there are three ways to choose the sizes.
