@@ -1,5 +1,6 @@
 """The parts of the fixed-point solver and of the default optimizer, each alone."""
 
+import functools
 import itertools
 
 import jax
@@ -14,7 +15,13 @@ from latentsp.algorithms.message_passing.cooling import Cooling, Stage
 from latentsp.algorithms.message_passing.damping import Damping
 from latentsp.algorithms.message_passing.fixed_point import Heuristics
 from latentsp.algorithms.settings import check_settings
+from latentsp.learning.evaluation.survey import Survey
+from latentsp.learning.optimizers.lbfgs import DiagonalScaling, lbfgs
 from latentsp.learning.optimizers.line_search import LineSearch
+from latentsp.learning.optimizers.preconditioner import (
+    estimate_preconditioner,
+    identity_preconditioner,
+)
 from latentsp.learning.optimizers.stopping import Stages
 from latentsp.model.potentials import check_potentials
 
@@ -82,18 +89,35 @@ def test_cooling_raises_the_temperature_once_and_then_halves_it():
     assert temperatures(Cooling(first_stage=0)) == [1 / 8] * 5
 
 
+def solve_with(heuristics, graph, potentials, counting, solver):
+    settings = check_settings(graph, 1.0, counting, solver)
+    _, problem = settings.pose(graph, check_potentials(graph, potentials), None)
+    algorithm = BlockDescent(heuristics=heuristics)
+    return jax.jit(algorithm.solve)(algorithm.prepare(problem))
+
+
 def test_plain_sweeps_reach_the_same_value_later():
     graph, rng = lsp.grid((6, 6), 3), np.random.default_rng(0)
     potentials = {name: 4 * rng.normal(size=shape) for name, shape in graph.shapes.items()}
-    settings = check_settings(graph, 1.0, "uniform", lsp.Solver(5000, 1e-5))
-    _, problem = settings.pose(graph, check_potentials(graph, potentials), None)
-    plain = Heuristics(Anderson(depth=0), Damping(factor=1), Cooling(first_stage=0))
+    no_damping = Damping(factor=1, max_overshoot=np.inf)
+    plain = Heuristics(Anderson(depth=0), no_damping, Cooling(first_stage=0))
     quick, slow = (
-        jax.jit(algorithm.solve)(algorithm.prepare(problem))
-        for algorithm in (BlockDescent(), BlockDescent(heuristics=plain))
+        solve_with(heuristics, graph, potentials, "uniform", lsp.Solver(5000, 1e-5))
+        for heuristics in (Heuristics(), plain)
     )
     assert quick.converged and slow.converged and quick.sweeps < slow.sweeps
     np.testing.assert_allclose(quick.value, slow.value, rtol=1e-5)
+
+
+def test_hubs_oscillate_without_their_own_damping():
+    rng, leaves = np.random.default_rng(0), range(2, 202)
+    graph = lsp.factor_graph([3] * 202, {"edges": list(itertools.product((0, 1), leaves))})
+    potentials = {name: rng.normal(size=shape) for name, shape in graph.shapes.items()}
+    damped, undamped = (
+        solve_with(Heuristics(damping=damping), graph, potentials, "trw", lsp.Solver(500))
+        for damping in (Damping(), Damping(max_overshoot=np.inf))
+    )
+    assert damped.converged and not undamped.converged
 
 
 @pytest.mark.parametrize(
@@ -122,6 +146,46 @@ def test_backtracking_finds_a_parabolas_slope_in_few_trials():
         assert best / 8 < rate < 2 * best and trials <= 6
     gives_up = search.gives_up(np.int32(3), np.float32(1), np.float32(0), np.array([True, False]))
     assert gives_up.tolist() == [False, True]
+
+
+def steps_to_minimum(hessian, scaling, most=400):
+    """The steps of L-BFGS, with exact line searches, until a quadratic has fallen 10,000-fold."""
+    optimizer, hessian = lbfgs(scaling), np.float32(hessian)
+    weights = np.float32(np.diag(hessian) ** -0.5)
+    state, first_value = optimizer.init(weights), weights @ hessian @ weights / 2
+    extras = {"inverse_curvature_scale": np.float32(1), "max_growth": np.float32(np.inf)}
+    update = jax.jit(functools.partial(optimizer.update, **extras))
+    for step in range(most):
+        gradient = hessian @ weights
+        if (value := weights @ gradient / 2) < 1e-4 * first_value:
+            return step
+        move, state = update(
+            gradient, state, weights, value=value, grad=gradient, is_comparable=step > 0
+        )
+        move = np.asarray(move)
+        weights = weights - move * (move @ gradient) / (move @ hessian @ move)
+    return most
+
+
+def test_diagonal_scaling_learns_uneven_curvatures():
+    hessian = np.diag(np.geomspace(1, 1e4, 300))
+    scaled, plain = (steps_to_minimum(hessian, DiagonalScaling(power)) for power in (0.25, 0))
+    assert scaled < plain / 2
+
+
+def test_the_preconditioner_undoes_the_scales_and_offsets_of_features():
+    rng = np.random.default_rng(0)
+    features = (rng.normal(size=(500, 20)) + 30) * np.geomspace(1e-2, 1e2, 20)
+    samples = rng.choice([-1, 1], (100, 500)) @ features
+    survey = Survey(*map(np.float32, (samples, 500, 0, 0)))
+    zeros = np.zeros(20, np.float32)
+    preconditioner = estimate_preconditioner(survey, zeros, zeros, np.float32(1))
+
+    def condition(preconditioner):
+        jacobian = jax.vmap(preconditioner.transform_gradient)(np.float32(features))
+        return np.linalg.cond(np.float64(jacobian)) ** 2
+
+    assert condition(preconditioner) < 10 and condition(identity_preconditioner(zeros)) > 1e10
 
 
 def test_cooling_ends_at_its_target_or_once_it_changes_nothing():

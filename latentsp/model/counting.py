@@ -24,9 +24,6 @@ from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.skeleton import Skeleton
 from latentsp.model.packing import pack_nodes, pack_rows
 
-# A node's update is damped if its overshoot, which `_step_sizes` defines, exceeds this. On the Cora
-# citation graph the sweeps diverge with a limit of 5, and take a quarter longer with one of 2.5.
-MAX_OVERSHOOT = 3.6
 NAMES = ("trw", "uniform", "bethe")  # the rules that a user can ask for by name
 CountingArgument = str | Mapping[str, Any] | None  # a name, numbers by key, or the default
 
@@ -38,7 +35,7 @@ class Counting:
     nodes: PerNode
     factors: tuple[PerFactor, ...]  # for each family
     totals: PerNode  # each node's number plus those of the factors that hold it
-    step_sizes: PerNode  # the fraction of its update that each node takes
+    overshoots: PerNode  # how much of a change in a node's belief its factors send back reversed
 
 
 def with_factors(skeleton: Skeleton, nodes: PerNode, factors: tuple[PerFactor, ...]) -> PerNode:
@@ -50,16 +47,15 @@ def with_factors(skeleton: Skeleton, nodes: PerNode, factors: tuple[PerFactor, .
     return nodes
 
 
-def _step_sizes(totals: PerNode, sums: PerNode, squares: PerNode) -> PerNode:
-    """The fraction of its update that each node can take without setting off an oscillation.
+def _overshoots(totals: PerNode, sums: PerNode, squares: PerNode) -> PerNode:
+    """How strongly each node's update can set off an oscillation.
 
     With s = c_p / (c_r + Σ c_p), up to s (1 − s) of a change in a node's belief comes back reversed
     through each factor p. The sum of these is the *overshoot*. It is below 1 for positive counting
     numbers and 0 for Bethe's, but for tree-reweighted ones it grows with the node's degree.
     `totals`, `sums` and `squares` are c_r + Σ c_p, Σ c_p and Σ c_p².
     """
-    overshoot = (sums - squares / totals) / totals
-    return MAX_OVERSHOOT / namespace(overshoot).maximum(overshoot, MAX_OVERSHOOT)
+    return (sums - squares / totals) / totals
 
 
 @pytree
@@ -117,7 +113,7 @@ class CountingRule:
         nodes = xp.where(pack_nodes(graph, takes_part), nodes, 1)
         totals = nodes + sums
         with np.errstate(all="ignore"):  # `is_bad` reports numbers that are out of range
-            return Counting(nodes, tuple(factors), totals, _step_sizes(totals, sums, squares))
+            return Counting(nodes, tuple(factors), totals, _overshoots(totals, sums, squares))
 
     def is_bad(self, graph: Graph) -> HostOrDevice:
         """Whether any of the user's numbers is not finite and positive.

@@ -143,7 +143,8 @@ def _blend(
     model, solver = _as_one_model(replace(skeleton, schedule=schedule), problems, lanes)
     # The schedule says which nodes each step of a sweep updates, and the plan is the model in that
     # order. A message above `ordinary_limit` in size is put down to a penalty, such as -1e9.
-    plan = make_plan(model, ordinary_limit=full(1, LEAST_PENALTY, model.nodes.dtype))
+    ordinary_limit, damping = full(1, LEAST_PENALTY, model.nodes.dtype), Damping()
+    plan = make_plan(model, ordinary_limit, damping)
     start = tuple(_side_by_side(x, lanes) for x in zip(*problems.messages, strict=True))
     lam = starting_messages(model, schedule, into_schedule(schedule, start, model.nodes[0]))
     # A sweep fills in the totals: each node's scores plus its messages, which give its belief.
@@ -163,7 +164,7 @@ def _blend(
         is_no_better = difference.residual >= state.difference.residual
         is_stuck = is_no_better & (difference.residual > solver.tolerance[:, None])
         overshoots = ~plan.is_convex & is_stuck.any(1)
-        step_size = state.step_size * jnp.where(overshoots, Damping().factor, 1)
+        step_size = state.step_size * jnp.where(overshoots, damping.factor, 1)
         sweeps = state.sweeps + length
         return _BlendingState(sweeps, lam, jnp.maximum(step_size, MIN_STEP_SIZE), difference)
 

@@ -173,8 +173,8 @@ class BlockDescent(Algorithm):
         The sweeps shift its largest entry to 0, but hide that from derivatives, so the shift here
         is what makes the derivative of the fixed point unique.
         """
-        state = solution.state
-        plan, lam = _plan_one(_as_solved(model, solution), solution.messages, state.ordinary_limit)
+        state, solved = solution.state, _as_solved(model, solution)
+        plan, lam = self._plan_one(solved, solution.messages, state.ordinary_limit)
         swept = drop_lane(out_of_schedule(plan.schedule, plain_sweep(plan, lam)))
         beliefs = lax.stop_gradient(quick_exp(state.log_beliefs))
         return tuple(
@@ -184,10 +184,18 @@ class BlockDescent(Algorithm):
 
     def state_from_messages(self, model: Model, solution: Solution) -> SweptBeliefs:
         """For the `Implicit` adjoint: the beliefs as a differentiable function of the messages."""
-        state = solution.state
-        plan, lam = _plan_one(_as_solved(model, solution), solution.messages, state.ordinary_limit)
+        state, solved = solution.state, _as_solved(model, solution)
+        plan, lam = self._plan_one(solved, solution.messages, state.ordinary_limit)
         log_beliefs = plain_measurements(plan, lam).log_beliefs
         return state._replace(log_beliefs=drop_lane(by_node(plan.schedule, log_beliefs)))
+
+    def _plan_one(
+        self, model: Model, messages: tuple[Incoming, ...], ordinary_limit: Scalar
+    ) -> tuple[Plan, Stored]:
+        """One example's model and messages, in the order of a sweep and with one lane."""
+        plan = make_plan(_with_one_lane(model), ordinary_limit[None], self.heuristics.damping)
+        one_message = jnp.zeros((model.nodes.shape[1], 1), model.nodes.dtype)
+        return plan, into_schedule(plan.schedule, add_lane(messages), one_message)
 
 
 @dataclass(frozen=True)
@@ -208,7 +216,7 @@ class FixedSweeps(BlockDescent):
         # The SHRUNK row's threshold is inf, so only the scores that could overflow are pruned.
         infinity = problem.gap_scales.least_pruned[SHRUNK]
         model = replace(model, scores=penalties.pruned(model.scores, infinity))
-        plan, lam = _plan_one(model, lax.stop_gradient(problem.start), ordinary_limit)
+        plan, lam = self._plan_one(model, lax.stop_gradient(problem.start), ordinary_limit)
         lam = starting_messages(_with_one_lane(model), plan.schedule, lam)
         lam = _checkpointed_sweeps(plan, lam, sweeps)
         measured = drop_lane(plain_measurements(plan, lam))
@@ -266,15 +274,6 @@ def _as_solved(model: Model, solution: Solution) -> Model:
 def _with_one_lane(model: Model) -> Model:
     """The model with a last axis of size 1 on every array outside its skeleton."""
     return replace(add_lane(replace(model, skeleton=None)), skeleton=model.skeleton)  # type: ignore[arg-type]
-
-
-def _plan_one(
-    model: Model, messages: tuple[Incoming, ...], ordinary_limit: Scalar
-) -> tuple[Plan, Stored]:
-    """One example's model and messages, in the order of a sweep and with one lane."""
-    plan = make_plan(_with_one_lane(model), ordinary_limit[None])
-    one_message = jnp.zeros((model.nodes.shape[1], 1), model.nodes.dtype)
-    return plan, into_schedule(plan.schedule, add_lane(messages), one_message)
 
 
 def shrinkage_of(model: Model) -> Shrinkage:
@@ -377,7 +376,7 @@ def _attempt(
     stop_below = -scales.least_pruned / 2
     # A high-arity factor's variables are updated at once, so steps may shrink to 1 / its arity.
     max_arity = max([2, *(f.form.arity for f in skeleton.families if f.form.is_high_arity)])
-    plan = make_plan(model, scales.ordinary_limit)
+    plan = make_plan(model, scales.ordinary_limit, heuristics.damping)
     task = Task(plan, problem.solver, scales.span, total_span, stop_below, max_arity, heuristics)
     point = converge(task, start, is_active)
 

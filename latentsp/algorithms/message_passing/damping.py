@@ -10,6 +10,7 @@ checks of convergence. The *mismatches* are the factors' marginals less the node
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+from jax import Array
 
 from latentsp.core.axes import PerLane
 
@@ -20,13 +21,22 @@ class Damping:
 
     Attributes:
         factor: the step size of a model that may oscillate, and what multiplies the step size after
-            each overshoot. 1 turns damping off.
+            each overshoot. 1 turns that off.
         weak_rate: damping would only slow a weakly coupled model. A model counts as one while each
             block multiplies the norm of its mismatches by less than this.
+        max_overshoot: with tree-reweighted counting numbers, the factors of a node of high degree
+            send a change in its belief back reversed and enlarged. If it is enlarged by more than
+            this, that node takes a smaller step. On the Cora citation graph the sweeps diverge with
+            5, and take a quarter longer with 2.5. Infinity turns that off.
     """
 
     factor: float = 0.8
     weak_rate: float = 0.33
+    max_overshoot: float = 3.6
+
+    def node_step_sizes(self, overshoots: Array) -> Array:
+        """A fixed step size for each node, by which the example's own is multiplied."""
+        return 1 / jnp.maximum(overshoots / self.max_overshoot, 1)
 
     def is_weakly_coupled(self, squares: PerLane, old_squares: PerLane) -> PerLane:
         """`squares` sums the squared mismatches after a block, and `old_squares` before it."""

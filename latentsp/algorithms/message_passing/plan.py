@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from latentsp.algorithms.message_passing.damping import Damping
 from latentsp.core.arrays import IN_BOUNDS, at_slots, resize, rows_at
 from latentsp.core.axes import OfSlots, PerLane, Scalar, Stored
 from latentsp.core.lanes import lane_max
@@ -105,7 +106,7 @@ def _plan_port(model: Model, schedule: Schedule, port: Port) -> PortPlan:
     return PortPlan(kernel, port, sources, counting, entries, weights, temperature, inverse)
 
 
-def make_plan(model: Model, ordinary_limit: PerLane) -> Plan:
+def make_plan(model: Model, ordinary_limit: PerLane, damping: Damping) -> Plan:
     """Plan a model with lanes. Padding copies the first node or factor, and is never counted."""
     schedule, counting = schedule_of(model.skeleton), model.counting
     ports = tuple(_plan_port(model, schedule, port) for port in schedule.ports)
@@ -122,7 +123,7 @@ def make_plan(model: Model, ordinary_limit: PerLane) -> Plan:
         total_counting=rows_at(counting.totals, schedule.members),
         factor_counting=factor_counting,
         counting_ratio=counting_ratio,
-        step_sizes=rows_at(counting.step_sizes, schedule.nodes),
+        step_sizes=damping.node_step_sizes(rows_at(counting.overshoots, schedule.nodes)),
         has_long_sums=model.skeleton.has_long_sums,
         can_underflow=np.repeat(has_weights, widths),
         temperature=model.temperature,

@@ -130,7 +130,7 @@ def _from_first_lbfgs(
     weights = weights[newest].astype(float)
     # The current L-BFGS also scales each parameter by a unit, estimated from running sums of
     # `squares` of the pairs. The last pair supplies them, if it was filled; else the units stay 0.
-    refined = lbfgs.refined_units(fresh.squares, moves[-1], changes[-1])
+    refined = lbfgs.DiagonalScaling().units(fresh.squares, moves[-1], changes[-1])
     units, squares = select(weights[-1] > 0, refined, (fresh.units, fresh.squares))
     # Put the kept pairs at the end of empty buffers. The first field, `turn`, is a counter.
     buffers = (

@@ -7,6 +7,8 @@ the weight has moved against how much its gradient has changed. The squares of t
 diagonal inverse Hessian from which L-BFGS's two-loop recursion starts.
 """
 
+import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,8 +33,6 @@ SHORTEST_HISTORY = 5
 LONGEST_HISTORY = 100
 FEW_WEIGHTS = 6400  # a model with up to this many weights gets the longest history
 HISTORY_ENTRIES = 6_000_000  # bounds pairs × weights, and so the memory
-SQUARES_DECAY = 0.9  # of the running sums of squares with each pair, so that units follow the run
-SQUARES_POOLING = 0.01  # the fraction of their mean that is added to each, so that none is 0
 
 
 class Pairs(NamedTuple):
@@ -90,26 +90,41 @@ def _two_loops(pairs: Pairs, move: Array, change: Array, gradient: Array) -> tup
     return direction, Pairs(pairs.turn, *buffers)
 
 
-def refined_units(squares: Array, move: Array, change: Array) -> tuple[Array, Array]:
-    """The weights' units after a new pair, and the new running sums of squares.
+@dataclass(frozen=True)
+class DiagonalScaling:
+    """Gives each weight a unit, by how far it has moved against how its gradient has changed.
 
-    The exponents were tuned for the fewest steps on OCR, CoNLL and the letters image.
+    The defaults were tuned for the fewest steps on OCR, CoNLL and the letters image.
+
+    Attributes:
+        exponent: the units are this power of the weights' estimated inverse curvatures. 1/2 would
+            make each of those 1, and 1/4 goes halfway. With 0 all weights have the same unit, as in
+            ordinary L-BFGS.
+        decay: multiplies the running sums of squares at each pair, so that units follow the run.
+        pooling: the fraction of the sums' mean that is added to each, so that none is 0.
     """
-    curvature = optax.tree.vdot(move, change)
-    squares = SQUARES_DECAY * squares + jnp.square(jnp.stack([move, change])) / curvature
-    moves, changes = squares + SQUARES_POOLING * squares.mean(1, keepdims=True)
-    inverse_curvatures = jnp.sqrt(moves) / jnp.sqrt(changes)
-    # A square root would make each weight's estimated curvature 1. The fourth root goes halfway.
-    units = jnp.sqrt(jnp.sqrt(inverse_curvatures))
-    # The units' common factor lies between the short and the long step size of Barzilai and
-    # Borwein, and nearer the short one if there are too many weights for the pairs to span.
-    short = curvature / jnp.square(change * units).sum()
-    long = jnp.square(move / units).sum() / curvature
-    towards_long = 0.5 if len(move) <= LONGEST_HISTORY else 0.25
-    return units * jnp.sqrt(short * (long / short) ** towards_long), squares
+
+    exponent: float = 0.25
+    decay: float = 0.9
+    pooling: float = 0.01
+
+    def units(self, squares: Array, move: Array, change: Array) -> tuple[Array, Array]:
+        """The weights' units after a new pair, and the new running sums of squares."""
+        curvature = optax.tree.vdot(move, change)
+        squares = self.decay * squares + jnp.square(jnp.stack([move, change])) / curvature
+        moves, changes = squares + self.pooling * squares.mean(1, keepdims=True)
+        inverse_curvatures = jnp.sqrt(moves) / jnp.sqrt(changes)
+        units = inverse_curvatures**self.exponent
+        # The units' common factor lies between the short and the long step size of Barzilai and
+        # Borwein, and nearer the short one if there are too many weights for the pairs to span.
+        short = curvature / jnp.square(change * units).sum()
+        long = jnp.square(move / units).sum() / curvature
+        towards_long = 0.5 if len(move) <= LONGEST_HISTORY else 0.25
+        return units * jnp.sqrt(short * (long / short) ** towards_long), squares
 
 
 def _update(
+    scaling: DiagonalScaling,
     steepest: optax.Updates,
     state: LbfgsState,
     params: optax.Params,
@@ -154,7 +169,7 @@ def _update(
     old_units = jnp.where(keeps_curvature, kept_units, jnp.sqrt(first_step_size))
     # If the objective was straight or concave along the move, the next step is twice as long.
     longer_units = old_units * jnp.where(has_moved, 2**0.5, 1)
-    refined = refined_units(state.squares, move, change)
+    refined = scaling.units(state.squares, move, change)
     units, squares = select(is_curved, refined, (longer_units, state.squares))
 
     # The two-loop recursion works in the new units. A pair that is not used is stored as zeros, and
@@ -172,4 +187,9 @@ def _update(
     return updates, LbfgsState(preconditioner, pairs, units, squares, weights, gradient)
 
 
-LBFGS = optax.GradientTransformationExtraArgs(init, _update)  # type: ignore[arg-type]
+def lbfgs(scaling: DiagonalScaling) -> optax.GradientTransformationExtraArgs:
+    """The optimizer. It is preconditioned by the `metric` in its state, at first the identity."""
+    return optax.GradientTransformationExtraArgs(init, functools.partial(_update, scaling))  # type: ignore[arg-type]
+
+
+LBFGS = lbfgs(DiagonalScaling())
