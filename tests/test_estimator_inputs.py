@@ -26,7 +26,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from stored_values import ESTIMATORS, FIXTURES, loopy_problem, predictions
 
 import latentsp as lsp
-from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, MultiLabelCRF
+from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, MultiLabelCRF, Votes
 
 ROWS = [np.array([[1.0], [-1.0]]), np.array([[-2.0], [2.0]])]
 
@@ -187,6 +187,13 @@ def test_new_parameters_wait_for_the_next_fit(name):
     changes |= {"symmetric": True, "neighbours": 8, "pairwise": "tables"}
     crf.set_params(**{key: x for key, x in changes.items() if key in crf.get_params()})
     np.testing.assert_equal(predictions(crf), before)
+
+
+def test_edges_from_an_iterator_last_through_every_round_on_votes():
+    rows, edges = np.array([[1.0], [0.0], [-1.0]]), [(0, 1), (1, 2)]
+    y = [Votes({"first": list("uud"), "second": list("udd")})]
+    from_list, from_iterator = (GraphCRF().fit([(rows, e)], y) for e in (edges, iter(edges)))
+    np.testing.assert_allclose(from_iterator.params_["edges"], from_list.params_["edges"])
 
 
 def test_a_masked_label_in_shares_is_unknown():

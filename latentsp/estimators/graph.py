@@ -37,7 +37,11 @@ def list_graph_examples(X: Any) -> list[GraphExample]:
                 f"example {index} must be (node features, edges) or (node features, edges, edge "
                 "features)"
             )
-    return [(check_rows(index, rows), *rest) for index, (rows, *rest) in enumerate(examples)]
+    # The edges may be an iterator, such as a `zip`, and are read more than once.
+    return [
+        (check_rows(index, rows), by_position(edges), *rest)
+        for index, (rows, edges, *rest) in enumerate(examples)
+    ]
 
 
 def pairwise_graph(index: int, num_nodes: int, edges: ArrayLike, num_states: int) -> Graph:
