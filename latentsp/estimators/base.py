@@ -480,18 +480,6 @@ class BaseCRF(BaseEstimator):
         # This calls `solve` on the examples, padding chains so that they reuse compiled programs.
         return prediction.solve_padded(solve, graphs, inputs, evidence)
 
-    def _infer(
-        self, X: ListedX, known: Any, forbidden_scores: np.ndarray | None, joint: bool
-    ) -> list[np.ndarray]:
-        """For each example, its best classes' indices if `joint`, or its classes' marginals."""
-        if not len(X):
-            return []
-        rows = self._read(X)
-        answers = self._solve(X, rows, self._evidence(X, rows, known), forbidden_scores, joint)
-        if joint:
-            return [states // self.states_per_label_ for states in answers]
-        return list(map(self._space.class_marginals, answers))
-
     def _predict_indices(
         self, X: ListedX, known: Any = None, forbidden: Any = None, joint: bool | None = None
     ) -> list[np.ndarray]:
@@ -501,24 +489,29 @@ class BaseCRF(BaseEstimator):
             # With hidden states, the best states need not belong to the best labels.
             is_preferred = self._prefers_joint and self.states_per_label_ == 1
             joint = is_preferred or forbidden_scores is not None or self.temperature_ == 0
-        answers = self._infer(X, known, forbidden_scores, joint)
+        if not len(X):
+            return []
+        rows = self._read(X)
+        evidence = self._evidence(X, rows, known)
+        solve = functools.partial(self._solve, X, rows, evidence, forbidden_scores)
         if joint:
-            return answers
-        labellings = [marginals.argmax(1) for marginals in answers]
-        if forbidden_scores is None or not labellings:
+            return [states // self.states_per_label_ for states in solve(joint=True)]
+        marginals = map(self._space.class_marginals, solve(joint=False))
+        labellings = [by_class.argmax(1) for by_class in marginals]
+        if forbidden_scores is None:
             return labellings
 
         # Labels that are each the likeliest may be forbidden together. An example in which they are
         # gets its best labelling instead. The first state of each class stands for the class.
-        graphs, _ = self._examples(X, self._read(X), is_training=False)
+        graphs, _ = self._examples(X, rows, is_training=False)
         is_forbidden = [
             prediction.has_forbidden_pair(graph, classes * self.states_per_label_, forbidden_scores)
             for graph, classes in zip(graphs, labellings, strict=True)
         ]
         if any(is_forbidden):
-            best = self._infer(X, known, forbidden_scores, joint=True)
+            best = solve(joint=True)
             for index in np.flatnonzero(is_forbidden):
-                labellings[index] = best[index]
+                labellings[index] = best[index] // self.states_per_label_
         return labellings
 
     def predict(
@@ -548,8 +541,13 @@ class BaseCRF(BaseEstimator):
 
         `X`, `known` and `forbidden` are as for `predict`.
         """
-        X = self._listed_for_prediction(X)
-        return self._infer(X, known, self._forbidden_scores(forbidden), joint=False)
+        X, forbidden_scores = self._listed_for_prediction(X), self._forbidden_scores(forbidden)
+        if not len(X):
+            return []
+        rows = self._read(X)
+        evidence = self._evidence(X, rows, known)
+        marginals = self._solve(X, rows, evidence, forbidden_scores, joint=False)
+        return list(map(self._space.class_marginals, marginals))
 
     def predict_labels(self, X: Any, y: Any) -> Any:
         """The best true labels, given X and whatever y says, in any form that `fit` takes.

@@ -230,8 +230,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
 
     def predict_proba(self, X: Any) -> Any:  # type: ignore[override]
         """(examples, classes) probabilities for X, in the order of `classes_`."""
-        # Get (variables, classes) marginals, with no known labels and no forbidden pairs.
-        marginals = self._infer(self._listed_for_prediction(X), None, None, joint=False)
+        marginals = super().predict_proba(X)  # (variables, classes) for each example
         # All the variables of an example have the same class, so the first one speaks for them.
         of_first = np.reshape([example[0] for example in marginals], (-1, len(self.classes_)))
         weighted = of_first.astype(float) * self._odds  # This applies `class_weight`.

@@ -200,9 +200,8 @@ class MultiLabelCRF(ClassifierMixin, BaseCRF):
 
     def predict_proba(self, X: Any, *, known: Any = None) -> Any:  # type: ignore[override]
         """(examples, labels): the probability that each label is 1, given X and any `known`."""
-        X = self._listed_for_prediction(X)
-        # `_infer` gives each example's (labels, 2) marginals. None forbids no pair of classes.
-        return np.array(self._infer(X, known, None, joint=False))[..., 1]
+        # The base class gives each example's (labels, 2) marginals.
+        return np.array(super().predict_proba(X, known=known))[..., 1]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The fraction of X whose known labels in y are all predicted, by `sample_weight`."""
