@@ -26,7 +26,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from stored_values import ESTIMATORS, FIXTURES, loopy_problem, predictions
 
 import latentsp as lsp
-from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, MultiLabelCRF, Votes
+from latentsp.estimators import ChainCRF, GraphCRF, GridCRF, HiddenCRF, MultiLabelCRF, Votes
 
 ROWS = [np.array([[1.0], [-1.0]]), np.array([[-2.0], [2.0]])]
 
@@ -194,6 +194,14 @@ def test_edges_from_an_iterator_last_through_every_round_on_votes():
     y = [Votes({"first": list("uud"), "second": list("udd")})]
     from_list, from_iterator = (GraphCRF().fit([(rows, e)], y) for e in (edges, iter(edges)))
     np.testing.assert_allclose(from_iterator.params_["edges"], from_list.params_["edges"])
+
+
+def test_a_hidden_crf_fills_in_labels_as_it_predicts_with_class_weights():
+    X = np.array([[-1.0], [-0.2], [0.2], [1.0]])
+    crf = HiddenCRF(class_weight={"a": 20}, states_per_label=1).fit(X, list("abab"))
+    assert crf.predict(X).tolist() == crf.predict_labels(X, [None] * 4).tolist() == list("aaaa")
+    y = [None, "b", {"a", "b"}, {"a": 0.001, "b": 0.999}]
+    assert crf.predict_labels(X, y).tolist() == list("abab")
 
 
 def test_a_masked_label_in_shares_is_unknown():

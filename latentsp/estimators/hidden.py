@@ -228,28 +228,29 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         class_tables = weights.reshape(-1, *weights.shape[-3:]).sum(0)
         return np.asarray(_block_diagonal(class_tables, 0))
 
-    def predict_proba(self, X: Any) -> Any:  # type: ignore[override]
-        """(examples, classes) probabilities for X, in the order of `classes_`."""
-        marginals = super().predict_proba(X)  # (variables, classes) for each example
+    def _class_probabilities(self, X: Any, known: Any) -> np.ndarray:
+        """(examples, classes) probabilities, given the `known` labels or None."""
+        marginals = super().predict_proba(X, known=known)  # (variables, classes) for each example
         # All the variables of an example have the same class, so the first one speaks for them.
         of_first = np.reshape([example[0] for example in marginals], (-1, len(self.classes_)))
         weighted = of_first.astype(float) * self._odds  # This applies `class_weight`.
         return weighted / weighted.sum(1, keepdims=True)
 
+    def predict_proba(self, X: Any) -> Any:  # type: ignore[override]
+        """(examples, classes) probabilities for X, in the order of `classes_`."""
+        return self._class_probabilities(X, known=None)
+
     def predict(self, X: Any) -> Any:  # type: ignore[override]
         """(examples,) classes for X."""
-        check_is_fitted(self)
-        if self.temperature_ == 0:  # There are no probabilities, so use the best labelling.
-            best = [indices[0] for indices in self._predict_indices(self._listed(X), joint=True)]
-        else:
-            best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+        return self.predict_labels(X, None)
 
     def predict_labels(self, X: Any, y: Any) -> Any:
         """(examples,) classes, given X and whatever y says: a set, probabilities or nothing."""
-        X = self._listed_for_prediction(X)
-        labellings = self._predict_indices(X, known=y, joint=self.temperature_ == 0)
-        return self.classes_[[indices[0] for indices in labellings]]
+        check_is_fitted(self)
+        if self.temperature_ == 0:  # There are no probabilities, so use the best labelling.
+            labellings = self._predict_indices(self._listed(X), known=y, joint=True)
+            return self.classes_[[indices[0] for indices in labellings]]
+        return self.classes_[self._class_probabilities(X, known=y).argmax(1)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The fraction of X's labelled examples that get their class in y, by `sample_weight`."""
