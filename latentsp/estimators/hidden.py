@@ -30,10 +30,10 @@ from latentsp.estimators.graph import (
     pairwise_graph,
     read_edge_features,
 )
-from latentsp.estimators.labels.values import VariableLabel, as_label_list, candidates, hardened
+from latentsp.estimators.labels.values import VariableLabel, as_label_list
 from latentsp.estimators.labels.votes import Votes
 from latentsp.estimators.linear import Inputs, Weights, pairwise_model
-from latentsp.estimators.scorers import weighted_accuracy
+from latentsp.estimators.scorers import label_hits, weighted_accuracy
 from latentsp.estimators.sequences import SequenceCRF
 from latentsp.estimators.training.preparation import Targets, TrainingSetup
 from latentsp.graphs.graph import UNARY, Graph
@@ -255,11 +255,7 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The fraction of X's labelled examples that get their class in y, by `sample_weight`."""
         predicted, labels = self.predict(X).tolist(), _read_example_classes(y)
-        if len(predicted) != len(labels):
-            raise ValueError(f"X has {len(predicted)} examples and y has {len(labels)}")
-        # A guess is right if it is the label, is in its set, or is likeliest in its probabilities.
-        hits = [
-            [] if label is None else [guess in candidates(hardened(label))]
-            for guess, label in zip(predicted, labels, strict=True)
-        ]
+        # Each example is scored as one variable. A guess is right if it is the label, is in its
+        # set, or is likeliest in its probabilities.
+        hits = label_hits([[guess] for guess in predicted], [[label] for label in labels])
         return weighted_accuracy(hits, sample_weight)
