@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV
 
 import latentsp as lsp
 from latentsp.estimators import BayesianNetwork
-from latentsp.estimators.network import completions
+from latentsp.estimators.network import completions, em
 
 LAWN = [("rain", "lawn"), ("hose", "lawn"), ("month", "rain")]
 
@@ -151,6 +151,16 @@ def test_predict_fills_each_hole_with_its_likeliest_state():
         for axis, (name, states) in enumerate(net.states_.items()):
             best = np.einsum(joint(net, row), range(6), [axis]).argmax()
             assert filled.loc[label, name] == states[best]
+
+
+@pytest.mark.parametrize("method", ["score", "predict"])
+def test_a_warning_names_the_method_that_was_called(method, monkeypatch):
+    e_step, net = em.DistinctRows.e_step, random_network(0)
+    monkeypatch.setattr(
+        em.DistinctRows, "e_step", lambda *x: e_step(*x)._replace(status=lsp.Status.NOT_CONVERGED)
+    )
+    with pytest.warns(lsp.StatusWarning, match=f"^{method}: did not converge"):
+        getattr(net, method)(net.sample(3))
 
 
 def test_samples_have_the_joint_distribution():

@@ -225,7 +225,7 @@ class BayesianNetwork(BaseEstimator):
         marginals = result.marginals[UNARY][list(network.states).index(variable)]
         return dict(zip(network.states[variable], marginals.tolist(), strict=False))
 
-    def _log_likelihoods(self, frame: Frame) -> tuple[DistinctRows, np.ndarray]:
+    def _log_likelihoods(self, frame: Frame, method: str) -> tuple[DistinctRows, np.ndarray]:
         """The frame's distinct rows, and the log-likelihood of the known cells of every row."""
         network = self._network
         rows = DistinctRows(network, frames.to_codes(frame, network.states), np.ones(len(frame)))
@@ -234,7 +234,7 @@ class BayesianNetwork(BaseEstimator):
         if log_likelihoods.min() == -np.inf:
             label = frame.index.tolist()[log_likelihoods.argmin()]
             raise ValueError(f"row {label!r} is impossible: its known cells have probability 0")
-        report(expected.status, "score")  # This warns if inference failed.
+        report(expected.status, method)  # If inference failed, this warns in the caller's name.
         return rows, log_likelihoods
 
     def score(self, frame: Any, y: None = None, sample_weight: Any = None) -> float:
@@ -242,7 +242,7 @@ class BayesianNetwork(BaseEstimator):
 
         y is ignored. A `ValueError` names an unknown column or state, or an impossible row.
         """
-        _, log_likelihoods = self._log_likelihoods(frames.as_frame(frame))
+        _, log_likelihoods = self._log_likelihoods(frames.as_frame(frame), "score")
         weights = check_weights(sample_weight, len(log_likelihoods))
         return float(np.average(log_likelihoods, weights=weights))
 
@@ -253,7 +253,7 @@ class BayesianNetwork(BaseEstimator):
         its likeliest completion instead. Errors are as for `score`.
         """
         frame = frames.as_frame(frame)
-        rows, _ = self._log_likelihoods(frame)  # This also refuses impossible rows.
+        rows, _ = self._log_likelihoods(frame, "predict")  # This also refuses impossible rows.
         codes, is_incomplete = rows.codes.copy(), ~rows.is_complete
         if is_incomplete.any():
             # Each row is an example on the factor graph `rows.layout`, with its known cells as
