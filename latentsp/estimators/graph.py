@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.base import GraphsAndInputs, with_shared_docs
+from latentsp.estimators.base import BaseCRF, GraphsAndInputs, with_shared_docs
 from latentsp.estimators.contrast import ContrastCRF
 from latentsp.estimators.features.reading import ListedX, check_columns, check_rows, list_examples
 from latentsp.estimators.features.rows import FeatureRows, GivenRows, stack_rows
@@ -58,35 +58,41 @@ def pairwise_graph(index: int, num_nodes: int, edges: ArrayLike, num_states: int
     return graph
 
 
-def given_edge_features(X: list[GraphExample]) -> list[GivenRows]:
-    """The edge features of those examples that have any."""
-    return [example[2] for example in X if len(example) == 3]
-
-
-def read_edge_features(
-    X: list[GraphExample], graphs: list[Graph], expected_shape: tuple[int, ...] | None
-) -> list[np.ndarray] | None:
-    """Each example's (edges, features) matrix, or None if the examples have no edge features.
+def read_graphs(
+    estimator: BaseCRF,
+    X: list[GraphExample],
+    rows: FeatureRows,
+    is_training: bool,
+    expected_shape: tuple[int, ...] | None,
+) -> GraphsAndInputs:
+    """Each example's graph and its inputs, with (edges, features) under "edges" if it has any.
 
     `expected_shape` is the shape that one edge's features had in training: (features,), or () if
     there were none. None accepts any shape.
     """
+    num_states = estimator._num_states
+    graphs = [pairwise_graph(i, size, X[i][1], num_states) for i, size in enumerate(rows.sizes)]
+    inputs = [{UNARY: x} for x in rows.split()]
+    edge_features = [example[2] for example in X if len(example) == 3]
+    # Frames of edge features must keep the columns of training.
+    check_columns(estimator, "edge features", edge_features, is_training)
     has_features = {len(example) == 3 for example in X}
     if expected_shape is not None:
         has_features.add(bool(expected_shape))
     if len(has_features) > 1:
         raise ValueError("give edge features for every example or for none, in fit and in predict")
     if not has_features.pop():
-        return None
+        return graphs, inputs
     width = expected_shape[0] if expected_shape else None
     # Stacking checks the values and widths, and converts to float32. Then split by example again.
-    matrices = stack_rows(given_edge_features(X), width=width, owner="an edge").split()
+    matrices = stack_rows(edge_features, width=width, owner="an edge").split()
     for index, (matrix, graph) in enumerate(zip(matrices, graphs, strict=True)):
         if not isinstance(matrix, np.ndarray) or len(matrix) != graph.groups["edges"].size:
             raise ValueError(
                 f"example {index}: edge features must be a dense array with a row for each edge"
             )
-    return matrices
+        inputs[index]["edges"] = matrix
+    return graphs, inputs
 
 
 def symmetric_model(params: Weights, x: Inputs) -> dict:
@@ -141,21 +147,11 @@ class GraphCRF(ContrastCRF):
 
     def _examples(self, X: ListedX, rows: FeatureRows, is_training: bool) -> GraphsAndInputs:
         """Each example's graph, and its node and edge features as inputs for the model."""
-        graphs = [
-            pairwise_graph(index, size, X[index][1], self._num_states)
-            for index, size in enumerate(rows.sizes)
-        ]
-        # Frames of edge features must keep the columns of training.
-        check_columns(self, "edge features", given_edge_features(X), is_training)
         # Trained tables are (*edge features, states, states), which gives the shape to expect. For
         # Potts edges, the base class checks the number of features when it adds the similarity.
         has_trained_tables = not (is_training or self._is_potts)
         expected_shape = self.params_["edges"].shape[:-2] if has_trained_tables else None
-        edge_features = read_edge_features(X, graphs, expected_shape)
-        inputs = [{UNARY: x} for x in rows.split()]
-        if edge_features is not None:
-            inputs = [x | {"edges": e} for x, e in zip(inputs, edge_features, strict=True)]
-        return graphs, inputs
+        return read_graphs(self, X, rows, is_training, expected_shape)
 
 
 def _image_and_edges(example: GridExample) -> tuple[ArrayLike, Mapping]:

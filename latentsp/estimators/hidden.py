@@ -22,21 +22,16 @@ from latentsp.core.axes import HostOrDevice
 from latentsp.core.containers import by_position
 from latentsp.data.mapping import ModelFunction
 from latentsp.estimators.base import BaseCRF, GraphsAndInputs, with_shared_docs
-from latentsp.estimators.features.reading import FeatureTable, ListedX, check_columns
+from latentsp.estimators.features.reading import FeatureTable, ListedX
 from latentsp.estimators.features.rows import FeatureRows, GivenRows
-from latentsp.estimators.graph import (
-    given_edge_features,
-    list_graph_examples,
-    pairwise_graph,
-    read_edge_features,
-)
+from latentsp.estimators.graph import list_graph_examples, pairwise_graph, read_graphs
 from latentsp.estimators.labels.values import VariableLabel, as_label_list
 from latentsp.estimators.labels.votes import Votes
 from latentsp.estimators.linear import Inputs, Weights, pairwise_model
 from latentsp.estimators.scorers import label_hits, weighted_accuracy
 from latentsp.estimators.sequences import SequenceCRF
 from latentsp.estimators.training.preparation import Targets, TrainingSetup
-from latentsp.graphs.graph import UNARY, Graph
+from latentsp.graphs.graph import Graph
 
 
 def _block_diagonal(class_tables: HostOrDevice, fill: float) -> Array:
@@ -191,28 +186,23 @@ class HiddenCRF(ClassifierMixin, SequenceCRF):
         if not is_training and self.params_["edges"].ndim == 3:
             raise ValueError("the estimator was fitted on sequences, but these are graphs")
 
-        sizes, num_states = rows.sizes, self._num_states
-        graphs = [pairwise_graph(i, size, X[i][1], num_states) for i, size in enumerate(sizes)]
-        # Edge features must keep the columns, and the number, that they had in training.
-        check_columns(self, "edge features", given_edge_features(X), is_training)
+        # Edge features must keep the number that they had in training.
         must_match_training = not is_training and len(X[0]) == 3
         expected_shape = self.params_["edges"].shape[:1] if must_match_training else None
-        edge_features = read_edge_features(X, graphs, expected_shape)
-        if edge_features is None:  # Then every edge has the single feature 1.
-            edge_features = [np.ones((graph.groups["edges"].size, 1)) for graph in graphs]
+        graphs, inputs = read_graphs(self, X, rows, is_training, expected_shape)
 
         # Link each graph's connected components by edges whose features are 0. Such an edge scores
         # nothing, but still makes its two ends take the same class.
-        inputs = []
-        for i, node_features in enumerate(rows.split()):
+        for i, (size, x) in enumerate(zip(rows.sizes, inputs, strict=True)):
+            # Without given features, every edge has the single feature 1.
+            x.setdefault("edges", np.ones((graphs[i].groups["edges"].size, 1)))
             # `depth` is the distance from the root of a search, and each component has one root.
             roots = np.flatnonzero(graphs[i].depth == 0)
             links = np.stack([roots[:-1], roots[1:]], 1)
             if len(links):
                 edges = np.concatenate([graphs[i].scopes["edges"], links])  # (edges, 2) indices
-                graphs[i] = pairwise_graph(i, sizes[i], edges, num_states)
-            with_links = np.pad(edge_features[i], ((0, len(links)), (0, 0)))
-            inputs.append({UNARY: node_features, "edges": with_links})
+                graphs[i] = pairwise_graph(i, size, edges, self._num_states)
+            x["edges"] = np.pad(x["edges"], ((0, len(links)), (0, 0)))
         return graphs, inputs
 
     def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
