@@ -36,9 +36,13 @@ from latentsp.estimators.labels.encoding import (
     find_classes,
     read_labels,
 )
-from latentsp.estimators.labels.shares import is_example_level, read_class_shares
+from latentsp.estimators.labels.shares import (
+    is_example_level,
+    read_class_shares,
+    training_set_shares,
+)
 from latentsp.estimators.labels.values import VariableLabel, as_label_list
-from latentsp.estimators.labels.votes import VoteMatrix
+from latentsp.estimators.labels.votes import VoteMatrix, Votes, with_consensus
 from latentsp.estimators.linear import Inputs, Weights
 from latentsp.estimators.scorers import label_hits, weighted_accuracy
 from latentsp.estimators.training import preparation
@@ -361,9 +365,17 @@ class BaseCRF(BaseEstimator):
         set_classes(labels, [*classes, *intervals])
 
         space, sizes = self._space, self._variable_counts(rows)
-        constrain = functools.partial(self._apply_constraints, is_first=is_first)
-        targets = preparation.encode_targets(labels, sizes, weights, intervals, space, constrain)
-        masks = list(map(space.likeliest_classes, targets.labels))  # (variables, classes) each
+        encoded = space.encode(labels, sizes)
+        allowed = list(map(space.allowed_classes, encoded))
+        encoded = self._apply_constraints(encoded, allowed, is_first)  # A tagger picks its scheme.
+        # `Votes`, the labels of several noisy sources, are replaced by their consensus.
+        if voted := [index for index, given in enumerate(labels) if isinstance(given, Votes)]:
+            consensus = space.encode(with_consensus(labels, sizes), sizes)
+            for index in voted:
+                encoded[index] = consensus[index]
+        shares = training_set_shares(intervals, space.classes, allowed, weights)
+
+        masks = list(map(space.likeliest_classes, encoded))  # (variables, classes) each
         # A class that no label names can still be learned from bounds on how often it occurs
         # (`class_shares`, tags or `Shares`), or from a later batch of `partial_fit`.
         may_be_taught = intervals or classes or any(map(is_example_level, labels))
@@ -378,7 +390,7 @@ class BaseCRF(BaseEstimator):
         class_weights = self._class_weights(masks, weights)
         costs = read_task_loss(self.task_loss, class_weights, space)
         odds = class_weights if costs is None else np.ones_like(class_weights)
-        return targets._replace(offset=self._offset(odds)), costs
+        return Targets(encoded, weights, self._offset(odds), shares), costs
 
     def _train(
         self,

@@ -1,10 +1,9 @@
-"""Prepare what an estimator trains on: its targets, and a data set of a padded size.
+"""What an estimator trains on: its targets, and a data set of a padded size.
 
 JAX compiles a program for each shape. Small training sets are therefore padded, in their numbers of
 examples, features and states, so that fits on folds of the same data reuse one compiled program.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,7 @@ from latentsp.core.sizes import padded_size
 from latentsp.data.batches import Dataset
 from latentsp.data.dataset import dataset
 from latentsp.data.mapping import ModelFunction
-from latentsp.estimators.labels.encoding import EncodedLabels, ExampleLabels, StateSpace
-from latentsp.estimators.labels.shares import ShareIntervals, training_set_shares
-from latentsp.estimators.labels.votes import Votes, with_consensus
+from latentsp.estimators.labels.encoding import EncodedLabels
 from latentsp.estimators.linear import Inputs, Weights
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import Graph
@@ -53,38 +50,6 @@ class TrainingSetup(NamedTuple):
     spare_states: int = 0  # unused states that were added as padding
     has_separator: bool = False  # whether one more state separates sequences that lie end to end
     fixed_edges: Weights | None = None  # the edges' weights, if `data` leaves the edges out
-
-
-def encode_targets(
-    labels: list[ExampleLabels],
-    sizes: list[int],
-    weights: np.ndarray,
-    intervals: ShareIntervals,
-    space: StateSpace,
-    apply_constraints: Callable[[list[EncodedLabels], list[np.ndarray]], list[EncodedLabels]],
-) -> Targets:
-    """Encode the training labels by state, with a zero offset.
-
-    `Votes`, the labels of several noisy sources, are replaced by their consensus.
-
-    Args:
-        labels, sizes, weights: each example's labels, number of variables and sample weight.
-        intervals: bounds on the fraction of the whole training set in each class.
-        space: the classes and their states.
-        apply_constraints: takes the encoded labels and their masks of allowed classes, and returns
-            the labels to train on. A tagger chooses its tag scheme here.
-    """
-    encoded = space.encode(labels, sizes)
-    allowed = list(map(space.allowed_classes, encoded))
-    encoded = apply_constraints(encoded, allowed)
-    if any(isinstance(given, Votes) for given in labels):
-        consensus = space.encode(with_consensus(labels, sizes), sizes)
-        encoded = [
-            guess if isinstance(given, Votes) else constrained
-            for given, guess, constrained in zip(labels, consensus, encoded, strict=True)
-        ]
-    shares = training_set_shares(intervals, space.classes, allowed, weights)
-    return Targets(encoded, weights, np.zeros(space.num_states), shares)
 
 
 def refuse_unlearnable(
