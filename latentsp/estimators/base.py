@@ -201,7 +201,12 @@ class BaseCRF(BaseEstimator):
 
     def _zero_params(self, graph: Graph, inputs: Inputs) -> Weights:
         """Zero weights in the shapes that `_model` needs for examples like this one."""
-        return linear.zero_weights(graph, inputs, self.n_features_in_, self._num_states)
+        states = self._num_states
+        params = {UNARY: np.zeros((self.n_features_in_, states)), "bias": np.zeros(states)}
+        for group in graph.groups:
+            edge_feature_shape = inputs[group].shape[1:] if group in inputs else ()
+            params[group] = np.zeros((*edge_feature_shape, states, states))
+        return params
 
     def _constraints(self) -> Weights:
         """Untrained scores of 0 and -inf, for "forbidden" pairs and for a sequence's "ends"."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from latentsp.estimators.features.rows import FeatureRows
-from latentsp.graphs.graph import UNARY, Graph
+from latentsp.graphs.graph import UNARY
 from latentsp.learning.models import product
 
 Weights = dict[str, Any]  # arrays by name
@@ -46,15 +46,6 @@ def with_end_flags(inputs: list[Inputs], rows: FeatureRows) -> list[Inputs]:
     """Give each sequence the input "ends": (positions, 2) flags of its first and last position."""
     flags_by_example = rows.split(rows.end_flags())
     return [x | {"ends": flags} for x, flags in zip(inputs, flags_by_example, strict=True)]
-
-
-def zero_weights(graph: Graph, inputs: Inputs, num_features: int, num_states: int) -> Weights:
-    """Zero weights for `pairwise_model`, for examples with the edge features of this one."""
-    params = {UNARY: np.zeros((num_features, num_states)), "bias": np.zeros(num_states)}
-    for group in graph.groups:
-        edge_feature_shape = inputs[group].shape[1:] if group in inputs else ()
-        params[group] = np.zeros((*edge_feature_shape, num_states, num_states))
-    return params
 
 
 def edge_weights(params: Weights) -> Weights:

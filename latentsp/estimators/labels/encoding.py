@@ -124,8 +124,7 @@ class StateSpace(NamedTuple):
         Example i has `sizes[i]` variables. Errors call the labels' argument `name`.
         """
         label_lists = list(map(_variable_labels, labels, sizes))
-        surplus = list(labels[len(label_lists) :])  # `map` stops at the end of `sizes`.
-        values.check_label_counts(sizes, label_lists + surplus, name)
+        values.check_label_counts(sizes, label_lists, name)
         encoded: list[EncodedLabels] = values.class_masks(label_lists, self.classes)
         for index, (given, mask) in enumerate(zip(labels, encoded, strict=True)):
             if mask.dtype != bool:  # Some label gives probabilities, so these are likelihoods.
