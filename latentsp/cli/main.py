@@ -14,7 +14,7 @@ from pathlib import Path
 from latentsp.algorithms.solver import DEFAULT_SOLVER
 from latentsp.cli import output, signals, solve
 from latentsp.core.status import StatusWarning
-from latentsp.io.tokens import plain_suffix
+from latentsp.io.files import plain_suffix
 from latentsp.io.uai import holds_logs
 from latentsp.model.counting import NAMES
 

@@ -14,7 +14,7 @@ from latentsp.core.status import Status, warn
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.io.bif import read_bif
-from latentsp.io.tokens import plain_suffix
+from latentsp.io.files import plain_suffix
 from latentsp.io.uai import read_uai
 from latentsp.io.uai_queries import read_evidence, read_query
 from latentsp.queries.decode import Decoding, decode

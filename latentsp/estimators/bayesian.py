@@ -25,7 +25,7 @@ from latentsp.estimators.network.frames import Frame
 from latentsp.graphs.builders import check_count
 from latentsp.graphs.graph import UNARY
 from latentsp.io.bif import read_bif, write_bif
-from latentsp.io.tokens import PathLike
+from latentsp.io.files import PathLike
 from latentsp.learning.models import linear
 from latentsp.learning.predict import predict
 from latentsp.model.network import Network, ancestral_order, check_size

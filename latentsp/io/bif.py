@@ -15,8 +15,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from latentsp.io.atomic import replacing
-from latentsp.io.tokens import PathLike, open_text, read_text
+from latentsp.io.files import PathLike, read_text, writing_text
 from latentsp.model.network import Network, ancestral_order, check_size
 
 MAX_CHARACTERS = 2**25  # of a file once decompressed, which bounds the time and memory to read it
@@ -282,5 +281,5 @@ def write_bif(path: PathLike, network: Network) -> None:
     text = "".join(f"{line}\n" for line in _lines(network))
     if len(text) > MAX_CHARACTERS:  # `read_bif` would refuse the file
         raise ValueError(f"{path} would be longer than the limit of {MAX_CHARACTERS:,} characters")
-    with replacing(path) as draft, open_text(draft, "w", path) as file:
+    with writing_text(path) as file:
         file.write(text)

@@ -8,9 +8,8 @@ import json
 import zipfile
 from typing import Any
 
-from latentsp.io.atomic import replacing
+from latentsp.io.files import PathLike, replacing
 from latentsp.io.nodes import Reader, Writer
-from latentsp.io.tokens import PathLike
 from latentsp.io.values import CannotRebuild
 from latentsp.io.version1.reader import Version1Reader
 

@@ -1,50 +1,17 @@
 """Read text files, compressed or not, as words and numbers, with errors that name the line."""
 
-import gzip
 import itertools
-import lzma
-import os
 import re
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
-PathLike = str | os.PathLike
+from latentsp.io.files import PathLike, read_text
+
 MAX_CHARACTERS = 2**28  # of a file once decompressed, which bounds the memory that reading takes
 BLOCK = 2**20  # characters that are split into words at once, since words take far more memory
 _SPACE = re.compile(r"\s")
-_COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
-
-
-def open_text(path: PathLike, mode: str, name: PathLike | None = None) -> IO[str]:
-    """Open a file as UTF-8 text, through gzip or xz if its name ends in .gz or .xz.
-
-    For a temporary file, `name` gives the final name, which then decides the compression.
-    """
-    opener = _COMPRESSORS.get(Path(name or path).suffix.lower(), open)
-    return opener(path, f"{mode}t", encoding="utf-8-sig" if mode == "r" else "utf-8")
-
-
-def read_text(path: PathLike, limit: int) -> str:
-    """The whole file, unless it has more than `limit` characters."""
-    try:
-        with open_text(path, "r") as file:
-            text = file.read(limit + 1)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path}: not UTF-8 text; if compressed, name it .gz or .xz") from None
-    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
-        raise ValueError(f"{path}: cannot be decompressed: {error}") from None
-    if len(text) > limit:
-        raise ValueError(f"{path}: longer than the limit of {limit:,} characters")
-    return text
-
-
-def plain_suffix(path: PathLike) -> str:
-    """The suffix in lower case, ignoring compression: ".uai" for "model.UAI.gz"."""
-    return Path(Path(path).name.lower().removesuffix(".gz").removesuffix(".xz")).suffix
 
 
 class Tokens:

@@ -14,8 +14,8 @@ from latentsp.core.axes import Axes
 from latentsp.graphs.builders import factor_graph
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
-from latentsp.io.atomic import replacing
-from latentsp.io.tokens import PathLike, Tokens, open_text, plain_suffix
+from latentsp.io.files import PathLike, plain_suffix, writing_text
+from latentsp.io.tokens import Tokens
 from latentsp.model.potentials import Potentials
 from latentsp.model.tables import Term, checked_tables
 
@@ -266,7 +266,7 @@ def write_uai(path: PathLike, graph: Graph, potentials: Potentials) -> None:
     if tables.constant:  # a score that every labelling gets becomes a factor on no variable
         factors.append(Term((), np.array(tables.constant)))
     show = _as_logarithm if holds_logs(path) else _as_weight
-    with replacing(path) as draft, open_text(draft, "w", path) as file:
+    with writing_text(path) as file:
         print("MARKOV", graph.num_variables, sep="\n", file=file)
         # A variable that is padding has no states, and is written with one.
         print(*np.maximum(graph.num_states, 1), file=file)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from latentsp.graphs.graph import Graph
-from latentsp.io.atomic import replacing
-from latentsp.io.tokens import PathLike, Tokens, open_text
+from latentsp.io.files import PathLike, writing_text
+from latentsp.io.tokens import Tokens
 from latentsp.model.evidence import check_evidence, only_plain
 
 
@@ -118,7 +118,7 @@ def write_evidence(path: PathLike, graph: Graph, evidence: Any) -> None:
     if states is None or states.ndim != 1:
         raise ValueError("an evidence file holds single states: give (N,) integers, not a mask")
     (observed,) = np.nonzero(states >= 0)
-    with replacing(path) as draft, open_text(draft, "w", path) as file:  # written atomically
+    with writing_text(path) as file:  # written atomically
         print(len(observed), *np.column_stack([observed, states[observed]]).ravel(), file=file)
 
 
