@@ -8,7 +8,6 @@ import json
 import math
 
 from latentsp.cli.solve import SolveAnswer, SolveQuestion
-from latentsp.io import uai_queries
 
 MAX_VARIABLES_SHOWN = 20  # in the text format, which should fit on a screen
 
@@ -90,17 +89,23 @@ def as_json(question: SolveQuestion, answer: SolveAnswer) -> str:
 
 def as_uai(question: SolveQuestion, answer: SolveAnswer) -> str:
     """The UAI competition's result format, or "" if there is no answer that it can hold."""
-    if question.task == "partition":
-        return uai_queries.format_partition(
-            -math.inf if answer.log_partition is None else answer.log_partition  # None means Z = 0
+    if question.task == "partition":  # the logarithm of the partition function, to base 10
+        # None means Z = 0.
+        log_partition = -math.inf if answer.log_partition is None else answer.log_partition
+        return f"PR\n{log_partition / math.log(10):.10g}"
+    if answer.marginals is not None:  # each variable's number of states, and then its marginals
+        rows = (
+            f"{count} " + " ".join(f"{p:.8g}" for p in row[:count])
+            for count, row in zip(question.graph.num_states, answer.marginals, strict=True)
         )
-    if answer.marginals is not None:
-        return uai_queries.format_marginals(question.graph, answer.marginals)
+        return f"MAR\n{question.graph.num_variables} {' '.join(rows)}"
     if answer.labels is None:
         return ""
-    if question.query is None:  # only marginal MAP has query variables
-        return uai_queries.format_map(answer.labels)
-    return uai_queries.format_marginal_map(question.query, answer.labels)
+    if question.query is None:  # the number of variables, and then the state of each
+        return "MPE\n" + " ".join(map(str, [len(answer.labels), *answer.labels]))
+    # Only marginal MAP has query variables: their number, and then each with its state.
+    pairs = (f"{variable} {answer.labels[variable]}" for variable in question.query)
+    return "MMAP\n" + " ".join([str(len(question.query)), *pairs])
 
 
 FORMATS = {"text": as_text, "json": as_json, "uai": as_uai}

@@ -1,10 +1,9 @@
-"""The files that go with a model in the UAI competitions' format: evidence, queries and results.
+"""The files that go with a model in the UAI competitions' format: evidence and queries.
 
 In an evidence file, a *sample* is a count n, followed by n pairs of a variable and its state.
 """
 
 import itertools
-import math
 import warnings
 from typing import Any
 
@@ -153,28 +152,3 @@ def read_query(path: PathLike, graph: Graph) -> np.ndarray:
             f"{tokens.remaining} values follow the {count} query variables", tokens.position
         )
     return np.array(variables, np.int32)
-
-
-def format_marginals(graph: Graph, unary: np.ndarray) -> str:
-    """The result of the task MAR: each variable's number of states, and then its marginals."""
-    rows = (
-        f"{count} " + " ".join(f"{p:.8g}" for p in row[:count])
-        for count, row in zip(graph.num_states, unary, strict=True)
-    )
-    return f"MAR\n{graph.num_variables} {' '.join(rows)}"
-
-
-def format_partition(log_partition: float) -> str:
-    """The result of the task PR: the logarithm of the partition function, to base 10."""
-    return f"PR\n{log_partition / math.log(10):.10g}"
-
-
-def format_map(labels: np.ndarray) -> str:
-    """The result of the task MPE: the number of variables, and then the state of each."""
-    return "MPE\n" + " ".join(map(str, [len(labels), *labels]))
-
-
-def format_marginal_map(query: np.ndarray, labels: np.ndarray) -> str:
-    """The result of the task MMAP: the number of query variables, and each with its state."""
-    pairs = np.column_stack([query, labels[query]]).ravel()
-    return "MMAP\n" + " ".join(map(str, [len(query), *pairs]))
