@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,11 @@ class SolveQuestion:
     states: dict[str, list[str]] | None = None  # for a BIF file, the state names of each variable
 
     @property
+    def model(self) -> tuple[Graph, dict, np.ndarray | None]:
+        """The first three arguments of every query."""
+        return self.graph, self.potentials, self.evidence
+
+    @property
     def hidden(self) -> np.ndarray | None:
         """For marginal-map, a mask of the variables to sum out: all that are not in the query."""
         if self.query is None:
@@ -69,6 +75,16 @@ class SolveProgress:
     stage: str = "reading"
     question: SolveQuestion | None = None
     best_so_far: Callable[[], SolveAnswer | None] = lambda: None  # called after Ctrl-C
+
+    def follow_search(self, as_answer: Callable[[Any], SolveAnswer | None]) -> None:
+        """Have `best_so_far` give `as_answer` of the running search's latest result, if any."""
+
+        def follow(latest: Callable[[], Any]) -> None:
+            self.best_so_far = lambda: as_answer(found) if (found := latest()) else None
+
+        # `decode` and `estimate` find `follow` in this context variable, and call it with a
+        # function that gives their best result yet.
+        on_search.set(follow)
 
 
 def _warn_of_unused_evidence(model: Path) -> None:
@@ -158,10 +174,8 @@ def _with_quality(answer: SolveAnswer, status: Status, is_exact: bool) -> SolveA
 
 def _by_messages(question: SolveQuestion, options: argparse.Namespace) -> SolveAnswer:
     """ln Z, an upper bound on it, and the marginals if they are asked for, by message passing."""
-    graph, solver = question.graph, Solver(options.max_sweeps, options.tolerance)  # when to stop
-    result = infer(
-        graph, question.potentials, question.evidence, counting=options.counting, solver=solver
-    )
+    solver = Solver(options.max_sweeps, options.tolerance)  # when to stop
+    result = infer(*question.model, counting=options.counting, solver=solver)
     answer = SolveAnswer(
         f"message passing, {options.counting} counting, {int(result.sweeps)} sweeps",
         quality="",
@@ -171,7 +185,7 @@ def _by_messages(question: SolveQuestion, options: argparse.Namespace) -> SolveA
     )
     # Counting numbers weight the local entropies that approximate the joint one. On a forest the
     # tree-reweighted and Bethe choices give the true entropy, and the uniform one does not.
-    is_exact = graph.is_forest and options.counting != "uniform"
+    is_exact = question.graph.is_forest and options.counting != "uniform"
     return _with_quality(answer, Status(int(result.status)), is_exact)
 
 
@@ -186,21 +200,10 @@ def _by_search(
     question: SolveQuestion, options: argparse.Namespace, progress: SolveProgress
 ) -> SolveAnswer:
     """The best labelling that `decode` finds. Meanwhile `progress` can give the best so far."""
-
-    def follow(incumbent: Callable[[], Decoding]) -> None:
-        def best_so_far() -> SolveAnswer | None:
-            best = incumbent()
-            return _from_decoding(best) if best.score > -np.inf else None
-
-        progress.best_so_far = best_so_far
-
-    # `decode` finds `follow` in this context variable, and calls it with a function that gives its
-    # best labelling yet. A score of -inf means that it has no allowed labelling so far.
-    on_search.set(follow)
+    # A score of -inf means that it has no allowed labelling so far.
+    progress.follow_search(lambda best: _from_decoding(best) if best.score > -np.inf else None)
     best = decode(
-        question.graph,
-        question.potentials,
-        question.evidence,
+        *question.model,
         hidden=question.hidden,
         solver=Solver(options.max_sweeps, options.tolerance),
         seconds=options.seconds,
@@ -220,17 +223,9 @@ def _by_estimate(
     question: SolveQuestion, options: argparse.Namespace, progress: SolveProgress
 ) -> SolveAnswer:
     """ln Z and the marginals from `estimate`. Meanwhile `progress` can give the best so far."""
-
-    def follow(latest: Callable[[], Estimate | None]) -> None:
-        def best_so_far() -> SolveAnswer | None:
-            found = latest()
-            return _from_estimate(question, found) if found else None
-
-        progress.best_so_far = best_so_far
-
-    on_search.set(follow)  # `estimate` calls `follow` with a function for its latest result
-    model = question.graph, question.potentials, question.evidence
-    found = estimate(*model, options.seconds, options.seed, max_bytes=options.max_memory * GIB)
+    progress.follow_search(lambda found: _from_estimate(question, found))
+    max_bytes = options.max_memory * GIB
+    found = estimate(*question.model, options.seconds, options.seed, max_bytes=max_bytes)
     return _from_estimate(question, found)
 
 
@@ -242,13 +237,12 @@ def answer(options: argparse.Namespace, progress: SolveProgress) -> SolveAnswer:
     question = progress.question = _read_question(options)
     if options.method == "buckets":
         progress.stage = "matching mini-buckets"  # their beliefs are matched to tighten a bound
-        model = question.graph, question.potentials, question.evidence
-        return _from_estimate(question, mini_buckets(*model))
+        return _from_estimate(question, mini_buckets(*question.model))
     if options.method != "messages":
         try:
             progress.stage = "choosing an elimination order"
-            model = question.graph, question.potentials, question.evidence
-            elimination = plan_elimination(*model, int(options.max_memory * GIB), question.hidden)
+            max_bytes = int(options.max_memory * GIB)
+            elimination = plan_elimination(*question.model, max_bytes, question.hidden)
             progress.stage = f"eliminating, at width {elimination.width}"
             return _by_elimination(question, elimination)
         except TooLargeError:  # no order of elimination was found that fits in --max-memory
