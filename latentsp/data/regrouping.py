@@ -16,7 +16,7 @@ import numpy as np
 
 from latentsp.core.arrays import to_host
 from latentsp.data.batches import Batch, Bucket, Dataset
-from latentsp.graphs.layout import with_cliques
+from latentsp.graphs.cliques import with_cliques
 
 # A graph gets a bucket if the junction trees of all its examples have this many entries together.
 # With fewer, compiling the bucket costs more than it saves.

@@ -23,6 +23,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ from latentsp.core.arrays import resize
 from latentsp.core.axes import Axes
 from latentsp.core.sizes import power_of_two
 from latentsp.graphs.graph import Graph
-from latentsp.graphs.skeleton import NOWHERE, Cliques, Inputs, Skeleton
+from latentsp.graphs.skeleton import NOWHERE, Cliques, Inputs
 
 # The first entries of the flat array. Padding reads the -inf. A variable with only one table has
 # the 0 added to that table, so that every clique is the result of a sum.
@@ -89,7 +90,7 @@ def _strides(variables: list[int], shape: Axes) -> dict[int, int]:
     return {v: math.prod(shape[axis + 1 :]) for axis, v in enumerate(variables) if v >= 0}
 
 
-def _score_tables(graph: Graph, skeleton: Skeleton) -> tuple[list[_FlatTable], int]:
+def _score_tables(graph: Graph) -> tuple[list[_FlatTable], int]:
     """Locate the model's scores in the flat array. Returns their tables, and the index after them.
 
     After the constants comes a (nodes, states) array, whose nodes are the variables and then any
@@ -104,8 +105,8 @@ def _score_tables(graph: Graph, skeleton: Skeleton) -> tuple[list[_FlatTable], i
         for row in np.flatnonzero(group.inner).tolist():  # `scopes[row]` is that region's variables
             strides = _strides(group.scopes[row].tolist(), group.shape)
             tables.append(_FlatTable(strides, start + (first_node + row) * node_size))
-    start += skeleton.num_nodes * node_size
-    for family in skeleton.families:
+    start += graph.skeleton.num_nodes * node_size
+    for family in graph.skeleton.families:
         shape, rows = family.form.shape, np.flatnonzero(family.is_real)  # real rows are not padding
         scopes = family.children[rows, : len(shape)].tolist()  # each factor's variables
         for row, scope in zip(rows.tolist(), scopes, strict=True):
@@ -117,9 +118,9 @@ def _score_tables(graph: Graph, skeleton: Skeleton) -> tuple[list[_FlatTable], i
 class _CliquePlanner:
     """Runs bucket elimination on the tables' shapes alone, and records the sums that it takes."""
 
-    def __init__(self, graph: Graph, skeleton: Skeleton) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.num_states, self.max_states = graph.num_states.tolist(), graph.max_states
-        self.num_nodes = skeleton.num_nodes  # the variables, and any inner regions
+        self.num_nodes = graph.skeleton.num_nodes  # the variables, and any inner regions
         self.tile_rows = _rows_in_a_tile(self.max_states)
         self.message_offset = self.max_states * self.tile_rows  # within a tile, after the states
         self.tile_size = self.message_offset + self.tile_rows
@@ -132,7 +133,7 @@ class _CliquePlanner:
         order = [v for v in graph.elimination_order.tolist() if v >= 0 and self.num_states[v]]
         bucket_of = {variable: index for index, variable in enumerate(order)}
         buckets: list[list[_FlatTable]] = [[] for _ in order]
-        tables, self.tiles_start = _score_tables(graph, skeleton)
+        tables, self.tiles_start = _score_tables(graph)
         for table in tables:
             buckets[min(map(bucket_of.__getitem__, table.strides))].append(table)
         for variable, bucket in zip(order, buckets, strict=True):
@@ -312,15 +313,19 @@ def sizes_of(cliques: Cliques) -> CliqueSizes:
     return CliqueSizes(tiles, steps, cliques.roots.shape[-1], cliques.neighbours.shape[-1])
 
 
-def plan_cliques(
-    graphs: Sequence[Graph], skeletons: Sequence[Skeleton], least: CliqueSizes | None = None
-) -> list[Cliques]:
-    """Plan the elimination of graphs of one shape, and pad all the plans to the same sizes.
+def with_cliques(graphs: Sequence[Graph], least: CliqueSizes | None = None) -> list[Graph]:
+    """Add a plan of elimination to graphs of one shape, and pad all the plans to the same sizes.
 
     Those sizes are `least` if every plan fits in it, and otherwise as large as the plans need.
+    The graphs must be solved alike, so if one has no order of elimination, all lose theirs.
     """
-    planners = list(map(_CliquePlanner, graphs, skeletons))
+    if any(graph.elimination_order is None for graph in graphs):
+        return [replace(graph, elimination_order=None) for graph in graphs]
+    planners = list(map(_CliquePlanner, graphs))
     tiles_per_step = least.tiles if least else max(p.best_tiles_per_step() for p in planners)
     needed = [planner.sizes(tiles_per_step) for planner in planners] + ([least] if least else [])
     sizes = CliqueSizes(*np.max(needed, axis=0).tolist())
-    return [planner.plan(sizes) for planner in planners]
+    return [
+        replace(graph, skeleton=replace(graph.skeleton, cliques=planner.plan(sizes)))
+        for graph, planner in zip(graphs, planners, strict=True)
+    ]

@@ -27,7 +27,7 @@ import numpy as np
 from latentsp.core.arrays import resize, set_at
 from latentsp.core.numerics import MAX_PLAIN_TERMS
 from latentsp.core.sizes import padded_size, power_of_two
-from latentsp.graphs.cliques import CliqueSizes, plan_cliques, sizes_of
+from latentsp.graphs.cliques import CliqueSizes, sizes_of, with_cliques
 from latentsp.graphs.colouring import balance_colours
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
@@ -165,18 +165,6 @@ def with_order(graph: Graph) -> Graph:
         found = find_order(graph).order
         order = resize(np.array(found, np.int32), [graph.num_variables], -1) if found else None
     return replace(graph, elimination_order=order)
-
-
-def with_cliques(graphs: Sequence[Graph], least: CliqueSizes | None = None) -> list[Graph]:
-    """Add a plan of elimination to each skeleton. The plans have equal sizes, `least` or more.
-
-    The graphs must be solved alike, so if one has no order of elimination, all lose theirs.
-    """
-    if any(graph.elimination_order is None for graph in graphs):
-        return [replace(graph, elimination_order=None) for graph in graphs]
-    plans = plan_cliques(graphs, [graph.skeleton for graph in graphs], least)
-    pairs = zip(graphs, plans, strict=True)
-    return [replace(g, skeleton=replace(g.skeleton, cliques=plan)) for g, plan in pairs]
 
 
 def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skeleton]:

@@ -19,9 +19,9 @@ import numpy as np
 from latentsp.core.arrays import resize
 from latentsp.core.axes import Axes
 from latentsp.core.pytree import signature
-from latentsp.graphs.cliques import sizes_of
+from latentsp.graphs.cliques import sizes_of, with_cliques
 from latentsp.graphs.graph import UNARY, Graph, Group, Merge
-from latentsp.graphs.layout import order_by_rank, with_cliques, with_skeleton_like, with_skeletons
+from latentsp.graphs.layout import order_by_rank, with_skeleton_like, with_skeletons
 from latentsp.graphs.ordering import TooLargeError
 
 
