@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 import latentsp as lsp
-from latentsp.graphs.list_scheduling import with_even_steps
+from latentsp.graphs.padding import pad_tightly
 from latentsp.graphs.schedule import schedule_of
 
 
@@ -87,8 +87,8 @@ def test_even_steps_keep_the_order_within_every_factor_with_less_padding(seed):
 
         return build(np.full(size, 3), {"pairs": scopes(2 * size, 2), "triples": scopes(20, 3)})
 
-    padded = lsp.pad_graphs(map(draw, rng.integers(40, 120, 6)))
-    for before, after in zip(padded, with_even_steps(padded), strict=True):
+    graphs = list(map(draw, rng.integers(40, 120, 6)))
+    for before, after in zip(lsp.pad_graphs(graphs), pad_tightly(graphs), strict=True):
         assert after.skeleton.schedule.owners.size < before.skeleton.schedule.owners.size
         for family in before.skeleton.families:
             for nodes in family.children[family.is_real]:

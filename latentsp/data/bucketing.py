@@ -19,8 +19,7 @@ from latentsp.core.sizes import power_of_two
 from latentsp.data.batches import Batch, Bucket, ModelInputs
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner
-from latentsp.graphs.list_scheduling import with_even_steps
-from latentsp.graphs.padding import pad_graphs
+from latentsp.graphs.padding import pad_tightly
 from latentsp.model.evidence import CheckedLabel, is_plain, pad_labels
 
 # Compiling one more bucket takes about as long as training on this many table entries of padding.
@@ -151,7 +150,8 @@ def _bucket(by_shape: list[SameShape], weights: HostOrDevice, pad_inputs: bool) 
     examples = [example for same in by_shape for example in same]
     distinct = {id(example.graph): example.graph for example in examples}
     graph_index = {key: index for index, key in enumerate(distinct)}
-    padded = pad_graphs(distinct.values())
+    is_stacked = len(distinct) > 1
+    padded = pad_tightly(list(distinct.values())) if is_stacked else [examples[0].graph]
     if pad_inputs:
         batches = [_batch(examples, padded[0].shapes, weights, graph_index)]
     else:
@@ -159,9 +159,8 @@ def _bucket(by_shape: list[SameShape], weights: HostOrDevice, pad_inputs: bool) 
     # Unused copies of the first graph round the number of graphs up to a power of two, which lets
     # similar data sets share a compilation.
     spare = min(len(examples), power_of_two(len(padded))) - len(padded)
-    graphs, is_stacked = padded[0], len(padded) > 1
+    graphs = padded[0]
     if is_stacked:
-        # `with_even_steps` repacks the graphs' schedules of message updates to need less padding.
-        graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *with_even_steps(padded))
+        graphs = jax.tree.map(lambda *x: np.stack(x + x[:1] * spare), *padded)
     sizes = np.array([graph.num_variables for graph in distinct.values()] + [0] * spare, np.int32)
     return Bucket(graphs, sizes, tuple(batches), is_stacked, all(map(_is_complete, examples)))

@@ -32,14 +32,15 @@ from latentsp.graphs.colouring import balance_colours
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.indices import join, rank_within
+from latentsp.graphs.list_scheduling import list_schedule
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.graphs.schedule import (
     ScheduleSizes,
     StepAssignment,
+    assign_columns,
     assign_steps,
     assign_steps_within,
     make_schedule,
-    with_schedules,
 )
 from latentsp.graphs.skeleton import Skeleton, Walk
 from latentsp.graphs.width import find_order
@@ -179,8 +180,29 @@ def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skel
     ]
 
 
-def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
-    """Give skeletons of one shape to graphs whose other arrays already have one shape."""
+def _with_schedules(skeletons: list[Skeleton], states: int, even_steps: bool) -> list[Skeleton]:
+    """Give the skeletons of loopy graphs their schedules, all padded to the largest sizes of any.
+
+    `states` is the length of a message.
+    """
+    assignments = [assign_steps(skeleton, states) for skeleton in skeletons]
+    # The nodes of a high-arity factor can have equal colours, so no order among them is defined.
+    if even_steps and not any(family.form.is_high_arity for family in skeletons[0].families):
+        # Keep the number of steps, and spread the nodes over them anew.
+        steps = list_schedule(skeletons, max(x.sizes.steps for x in assignments))
+        assignments = list(map(assign_columns, skeletons, steps))
+    sizes = jax.tree.map(lambda *sizes: max(sizes), *(x.sizes for x in assignments))
+    return [
+        replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
+        for skeleton, assignment in zip(skeletons, assignments, strict=True)
+    ]
+
+
+def with_skeletons(graphs: Sequence[Graph], *, even_steps: bool = False) -> list[Graph]:
+    """Give skeletons of one shape to graphs whose other arrays already have one shape.
+
+    With `even_steps`, the steps of a sweep are filled evenly, whatever the nodes' colours.
+    """
     families = choose_families(graphs[0])  # for each, the names of the groups that it joins
     graphs = [replace(graph, families=families, is_one_of_many=len(graphs) > 1) for graph in graphs]
     skeletons = [_bare_skeleton(graph) for graph in graphs]
@@ -191,9 +213,7 @@ def with_skeletons(graphs: Sequence[Graph]) -> list[Graph]:
     if graphs[0].is_forest:
         skeletons = _with_walks(graphs, skeletons)
     elif not graphs[0].is_junction_tree:  # a junction tree is never swept
-        # Give each node a step. `node_states` is the length of a message.
-        assignments = [assign_steps(skeleton, graphs[0].node_states) for skeleton in skeletons]
-        skeletons = with_schedules(skeletons, assignments)
+        skeletons = _with_schedules(skeletons, graphs[0].node_states, even_steps)
     pairs = zip(graphs, skeletons, strict=True)
     return with_cliques([replace(graph, skeleton=skeleton) for graph, skeleton in pairs])
 

@@ -11,12 +11,9 @@ first those with the longest chain of nodes waiting for them. This is list sched
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from latentsp.graphs.graph import Graph
-from latentsp.graphs.schedule import assign_columns, with_schedules
 from latentsp.graphs.skeleton import Skeleton
 
 WIDENING = 1.05  # the factor between one width that is tried and the next
@@ -39,10 +36,10 @@ def _precedences(skeletons: Sequence[Skeleton], colours: np.ndarray) -> np.ndarr
     return np.concatenate(pairs, 1)
 
 
-def _list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
+def list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
     """(graphs, nodes) each node's step, out of `num_steps` that are as narrow as could be found.
 
-    The skeletons must have one shape, and no more colours than steps.
+    The skeletons must have one shape, no high-arity factor, and no more colours than steps.
     """
     colours = np.concatenate([skeleton.colours for skeleton in skeletons])
     earlier, later = _precedences(skeletons, colours)
@@ -68,20 +65,3 @@ def _list_schedule(skeletons: Sequence[Skeleton], num_steps: int) -> np.ndarray:
             steps[graphs, priority[graphs, ranks]] = step
         if steps.min() >= 0:
             return steps
-
-
-def with_even_steps(graphs: Sequence[Graph]) -> list[Graph]:
-    """Repack the sweeps of graphs that were padded together, if they have any.
-
-    `pad_graphs` does not do this itself, since the graphs that a user later pads `like` its result
-    need the spare columns.
-    """
-    skeletons = [graph.skeleton for graph in graphs]
-    schedule, families = skeletons[0].schedule, skeletons[0].families
-    # The nodes of a high-arity factor can have equal colours, so no order among them is defined.
-    if schedule is None or any(family.form.is_high_arity for family in families):
-        return list(graphs)
-    # Keep the number of steps (the rows of `members`), and rebuild the tables for the new ones.
-    steps = _list_schedule(skeletons, len(schedule.members))
-    skeletons = with_schedules(skeletons, list(map(assign_columns, skeletons, steps)))
-    return [replace(graph, skeleton=x) for graph, x in zip(graphs, skeletons, strict=True)]

@@ -88,6 +88,15 @@ def pad_graphs(
     return [by_id[id(graph)] for graph in graphs]
 
 
+def pad_tightly(graphs: list[Graph]) -> list[Graph]:
+    """Pad distinct graphs to one shape, with their sweeps packed to need the least padding.
+
+    `pad_graphs` does not pack them so, since the graphs that a user later pads `like` its result
+    need the spare columns.
+    """
+    return with_skeletons(_pad_together(jax.tree.map(np.asarray, graphs)), even_steps=True)
+
+
 # The static fields in which a padded graph must equal `like`, and what to say if one differs.
 _MISMATCHES = {
     "is_forest": "has a loop, and `like` has none",

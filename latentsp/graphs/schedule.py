@@ -22,7 +22,6 @@ its two messages at indices 0 and 4, and each is the *source* that the other's u
 `assign_steps` decides where each node and slot goes, and `make_schedule` fills in the tables.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -245,17 +244,6 @@ def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: Schedul
         slots=tuple(stored_by_family),  # (factors, positions) where each message is stored
         places=node_places,  # each node's index in the flattened `members`
     )
-
-
-def with_schedules(
-    skeletons: Sequence[Skeleton], assignments: Sequence[StepAssignment]
-) -> list[Skeleton]:
-    """Give each skeleton the schedule of its assignment, padded to the largest sizes of any."""
-    sizes = jax.tree.map(lambda *sizes: max(sizes), *(x.sizes for x in assignments))
-    return [
-        replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
-        for skeleton, assignment in zip(skeletons, assignments, strict=True)
-    ]
 
 
 def with_incidence(schedule: Schedule) -> Schedule:
