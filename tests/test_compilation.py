@@ -18,7 +18,7 @@ from scipy import spatial
 import latentsp as lsp
 from latentsp.algorithms.message_passing import updates
 from latentsp.algorithms.settings import check_settings
-from latentsp.graphs.layout import with_padded_sizes
+from latentsp.graphs.padded_sizes import with_padded_sizes
 from latentsp.model.potentials import check_potentials
 from latentsp.queries import infer
 

@@ -11,13 +11,10 @@ factor, or -1. The order of computation is tables with a row for each *step* of 
 
 JAX compiles a program for each set of array shapes, so there are three ways to choose the sizes.
 `with_skeletons` takes the smallest that fit one graph, or several that are to be stacked.
-`with_skeleton_like` takes those of an earlier graph. `with_padded_sizes` rounds them up: chains of
-20 and of 30 variables both get 32 nodes and 31 factors, so one program serves both.
+`with_skeleton_like` takes those of an earlier graph. `graphs.padded_sizes` rounds them up.
 """
 
-import math
 import operator
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,8 +23,7 @@ import numpy as np
 
 from latentsp.core.arrays import resize, set_at
 from latentsp.core.numerics import MAX_PLAIN_TERMS
-from latentsp.core.sizes import padded_size, power_of_two
-from latentsp.graphs.cliques import CliqueSizes, sizes_of, with_cliques
+from latentsp.graphs.cliques import with_cliques
 from latentsp.graphs.colouring import balance_colours
 from latentsp.graphs.families import choose_families, make_family
 from latentsp.graphs.graph import Graph
@@ -36,7 +32,6 @@ from latentsp.graphs.list_scheduling import list_schedule
 from latentsp.graphs.ordering import TooLargeError
 from latentsp.graphs.schedule import (
     ScheduleSizes,
-    StepAssignment,
     assign_columns,
     assign_steps,
     assign_steps_within,
@@ -44,24 +39,6 @@ from latentsp.graphs.schedule import (
 )
 from latentsp.graphs.skeleton import Skeleton, Walk
 from latentsp.graphs.width import find_order
-
-# The least sizes that `with_padded_sizes` pads to. Larger ones let more small graphs share a
-# compiled program, but make each of them do more work on padding.
-MIN_FOREST_NODES = 16
-MIN_PAIR_SLOTS = 32  # the messages of pairwise factors in one step of a sweep
-MIN_CLIQUE_STEP_ENTRIES = 256  # the table entries in one step of an elimination
-MIN_CLIQUE_STEPS = 128
-MIN_CLIQUE_SUMS = 512  # the additions of two tables in an elimination
-MIN_CLIQUE_NEIGHBOURS = 16
-# A padded sweep has 2 steps for up to 2 colours, and 16 steps for up to 13. The spare steps let
-# large colours be cut into parts.
-STEPS_FOR_COLOURS = {2: 2, 13: 16}
-# A model with more entries than this, as dense tables, is compiled for its exact sizes: padding it
-# is likely to cost more time than a compilation.
-MAX_PADDED_ENTRIES = 2**23
-
-# The results of `with_padded_sizes`, each kept for as long as its graph is alive.
-_padded_skeletons: weakref.WeakKeyDictionary[Graph, Skeleton] = weakref.WeakKeyDictionary()
 
 
 def _bare_skeleton(graph: Graph) -> Skeleton:
@@ -99,7 +76,7 @@ def _bare_skeleton(graph: Graph) -> Skeleton:
     )
 
 
-def _make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk:
+def make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk:
     """Arrange a forest's factors in steps, by their *level*: the depth of their parent variable.
 
     `widths` says how many factors of each family fit in a step. A larger level takes several steps.
@@ -133,7 +110,7 @@ def _make_walk(skeleton: Skeleton, depth: np.ndarray, widths: list[int]) -> Walk
     )
 
 
-def _walk_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
+def walk_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
     """How many factors of each family a step of a walk holds: the mean for a level, rounded up."""
     if graphs[0].is_chain:
         return [1] * len(skeleton.families)
@@ -141,7 +118,7 @@ def _walk_widths(graphs: Sequence[Graph], skeleton: Skeleton) -> list[int]:
     return [-(-len(family.children) // height) for family in skeleton.families]
 
 
-def _pad_walk(walk: Walk, steps: int, num_colours: int) -> Walk:
+def pad_walk(walk: Walk, steps: int, num_colours: int) -> Walk:
     """Append empty steps until the walk has `steps`, and set its static number of colours."""
     rows = tuple(resize(table, [steps], -1) for table in walk.rows)
     return replace(walk, rows=rows, num_colours=num_colours)
@@ -170,12 +147,12 @@ def with_order(graph: Graph) -> Graph:
 
 def _with_walks(graphs: Sequence[Graph], skeletons: list[Skeleton]) -> list[Skeleton]:
     """Give the skeletons of forests their walks, all padded to the length of the longest."""
-    widths = _walk_widths(graphs, skeletons[0])
-    walks = [_make_walk(s, graph.depth, widths) for s, graph in zip(skeletons, graphs, strict=True)]
+    widths = walk_widths(graphs, skeletons[0])
+    walks = [make_walk(s, graph.depth, widths) for s, graph in zip(skeletons, graphs, strict=True)]
     steps = max([1, *(len(rows) for walk in walks for rows in walk.rows)])
     num_colours = max(walk.num_colours for walk in walks)
     return [
-        replace(skeleton, walk=_pad_walk(walk, steps, num_colours))
+        replace(skeleton, walk=pad_walk(walk, steps, num_colours))
         for skeleton, walk in zip(skeletons, walks, strict=True)
     ]
 
@@ -227,12 +204,12 @@ def with_skeleton_like(graph: Graph, like: Graph) -> Graph:
     template = like.skeleton
     skeleton = replace(_bare_skeleton(graph), has_long_sums=template.has_long_sums)
     if template.walk is not None:
-        walk = _make_walk(skeleton, graph.depth, [rows.shape[1] for rows in template.walk.rows])
+        walk = make_walk(skeleton, graph.depth, [rows.shape[1] for rows in template.walk.rows])
         steps_needed = max(map(len, walk.rows), default=0)
         steps = max(map(len, template.walk.rows), default=0)
         if steps_needed > steps or walk.num_colours > template.walk.num_colours:
             raise TooLargeError("its trees are deeper or more crowded than those of `like`")
-        skeleton = replace(skeleton, walk=_pad_walk(walk, steps, template.walk.num_colours))
+        skeleton = replace(skeleton, walk=pad_walk(walk, steps, template.walk.num_colours))
     elif template.schedule is not None:
         # `members` lists each step's nodes. A port (the messages that one array operation computes)
         # lists each step's factors in `rows`.
@@ -255,140 +232,3 @@ def laid_out_again(graph: Graph) -> Graph:
     unstacked = [jax.tree.map(operator.itemgetter(i), graph) for i in range(len(graph.num_states))]
     completed = with_skeletons([with_order(single) for single in unstacked])
     return jax.tree.map(lambda *leaves: np.stack(leaves), *completed)
-
-
-def _pad_arrays(skeleton: Skeleton, num_nodes: int, num_factors: Sequence[int]) -> Skeleton:
-    """Append unused nodes, and unused factors to each family. The caller remakes the steps."""
-    families = tuple(
-        replace(f, children=resize(f.children, [size], -1), rooted=resize(f.rooted, [size]))
-        for f, size in zip(skeleton.families, num_factors, strict=True)
-    )
-    per_node = {
-        name: resize(getattr(skeleton, name), [num_nodes])
-        for name in ("is_variable", "colours", "rank", "degrees", "as_root")
-    }
-    return replace(skeleton, families=families, **per_node)
-
-
-def _padded_forest(graph: Graph) -> Skeleton:
-    """A forest's skeleton, with every size rounded up so that similar forests agree in it."""
-    # `padded_size(n, least)` rounds max(n, least) up to a power of two or, if large, a finer size.
-    num_nodes = padded_size(graph.skeleton.num_nodes, MIN_FOREST_NODES)
-    num_factors = [
-        num_nodes - 1 if graph.is_chain else padded_size(len(family.children))
-        for family in graph.skeleton.families
-    ]
-    skeleton = _pad_arrays(graph.skeleton, num_nodes, num_factors)
-    widths = [power_of_two(width) for width in _walk_widths([graph], graph.skeleton)]
-    walk = _make_walk(skeleton, resize(graph.depth, [num_nodes]), widths)
-    # Allow enough steps for a factor at every padded node, and the two colours that most forests
-    # have, so that these sizes vary less from one forest to the next.
-    steps_needed = max([1, *map(len, walk.rows)])
-    steps = max(padded_size(steps_needed), num_nodes // max(sum(widths), 1))
-    return replace(skeleton, walk=_pad_walk(walk, steps, max(walk.num_colours, 2)))
-
-
-def _padded_steps(num_colours: int) -> int:
-    """The steps of a padded sweep: one for each colour, and some to spare for the large colours."""
-    for most_colours, steps in STEPS_FOR_COLOURS.items():
-        if num_colours <= most_colours:
-            return steps
-    return power_of_two(num_colours + num_colours // 4)  # at least a quarter to spare
-
-
-def _padded_loopy(graph: Graph) -> Skeleton:
-    """A loopy graph's skeleton, with the sizes of its sweep rounded up.
-
-    Each port (the messages that one array operation computes) has a width: its number of messages
-    in a step. The numbers of factors and nodes are derived from the rounded widths where possible,
-    instead of being rounded separately, so that few combinations of sizes occur.
-    """
-    unpadded = graph.skeleton
-    steps = _padded_steps(1 + int(unpadded.colours.max(initial=0)))
-    assignment = assign_steps(unpadded, graph.node_states, steps)
-    needed = assignment.sizes  # `members` is the most nodes in a step; `widths` has one per port
-    needed_widths, widths, num_factors = iter(needed.widths), [], []
-    for family in unpadded.families:
-        if family.form.ports == ((0, 1),):  # pairs, with both positions in one port
-            # A pairwise factor has exactly two messages, so the width fixes the number of factors.
-            least = max(math.ceil(2 * len(family.children) / steps), MIN_PAIR_SLOTS)
-            widths.append(padded_size(max(next(needed_widths), least)))
-            num_factors.append(steps * widths[-1] // 2)
-        else:
-            # Other families may mix arities, so their widths say little about their factors.
-            widths += [padded_size(next(needed_widths)) for _ in family.form.ports]
-            num_factors.append(padded_size(len(family.children)))
-
-    # Half as many nodes as messages in a step is enough if the nodes average two factors or more.
-    members = max(sum(widths) // 2, 1)
-    if needed.members > members:
-        members = padded_size(needed.members)
-    skeleton = _pad_arrays(unpadded, steps * members, num_factors)
-
-    # The added nodes fill the empty cells of the (steps, members) table. The added factors have no
-    # messages, so their columns are -1.
-    used_cells = assignment.steps * members + assignment.node_columns
-    empty_cells = np.setdiff1d(np.arange(steps * members), used_cells)
-    node_steps, node_columns = np.divmod(
-        np.append(used_cells, empty_cells).astype(np.int32), members
-    )
-    factors_by_port = [len(f.children) for f in skeleton.families for _ in f.form.ports]
-    slot_columns = [
-        resize(columns, [size], -1)
-        for columns, size in zip(assignment.slot_columns, factors_by_port, strict=True)
-    ]
-    assignment = StepAssignment(node_steps, node_columns, slot_columns)
-    sizes = ScheduleSizes(steps, members, tuple(widths))
-    return replace(skeleton, schedule=make_schedule(skeleton, assignment, sizes))
-
-
-def _padded_narrow(graph: Graph) -> Skeleton:
-    """The padded skeleton of a loopy graph that is solved exactly, with a padded plan too."""
-    cliques = graph.skeleton.cliques
-    assert cliques is not None
-    needed = sizes_of(cliques)
-    # A plan adds tables two at a time. Each such sum is cut into tiles of one shape, and a step
-    # computes `tiles` of them. `neighbours` is the most other variables in any sum.
-    least_tiles = power_of_two(MIN_CLIQUE_STEP_ENTRIES // math.prod(cliques.tile_shape))
-    least = CliqueSizes(
-        tiles=max(needed.tiles, least_tiles),
-        steps=padded_size(needed.steps, MIN_CLIQUE_STEPS),
-        sums=padded_size(needed.sums, MIN_CLIQUE_SUMS),
-        neighbours=padded_size(needed.neighbours, MIN_CLIQUE_NEIGHBOURS),
-    )
-    # The plan indexes the nodes' and factors' arrays, so it is made anew for the padded ones.
-    return with_cliques([replace(graph, skeleton=_padded_loopy(graph))], least)[0].skeleton
-
-
-def _is_worth_padding(graph: Graph) -> bool:
-    """Whether the model is small enough for padding to cost less time than a compilation."""
-    entries = graph.skeleton.num_nodes * graph.node_states
-    # Even a few pairwise factors may be padded to this many, which matters if their tables are big.
-    least_pairs = MIN_PAIR_SLOTS * max(STEPS_FOR_COLOURS.values()) // 2
-    for family in graph.skeleton.families:
-        form = family.form  # the table shape and arity that its factors have in common
-        num_factors = max(len(family.children), least_pairs if form.arity == 2 else 1)
-        # A high-arity factor has no dense table, so it counts one entry for each variable.
-        entries += num_factors * (form.arity if form.is_high_arity else math.prod(form.shape))
-    return entries <= MAX_PADDED_ENTRIES
-
-
-def with_padded_sizes(graph: Graph) -> Graph:
-    """Round up the sizes of a skeleton, so that graphs of a similar size share a compiled program.
-
-    The graph must not be traced. The result is on the host, and only its skeleton is padded. A
-    graph keeps its sizes if it was already padded to match others, if it is a loopy graph from
-    `junction_tree`, or if it is large.
-    """
-    host = jax.tree.map(np.asarray, graph)
-    has_only_cliques = graph.is_junction_tree and not graph.is_forest
-    if graph.is_one_of_many or has_only_cliques or not _is_worth_padding(host):
-        return host
-    if graph not in _padded_skeletons:
-        if graph.is_forest:
-            _padded_skeletons[graph] = _padded_forest(host)
-        elif graph.is_narrow:
-            _padded_skeletons[graph] = _padded_narrow(host)
-        else:
-            _padded_skeletons[graph] = _padded_loopy(host)
-    return replace(host, skeleton=_padded_skeletons[graph])

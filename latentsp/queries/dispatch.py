@@ -19,7 +19,7 @@ from latentsp.core.arrays import is_concrete, to_host
 from latentsp.core.axes import HostOrDevice
 from latentsp.core.status import Status
 from latentsp.graphs.graph import Graph
-from latentsp.graphs.layout import with_padded_sizes
+from latentsp.graphs.padded_sizes import with_padded_sizes
 from latentsp.model.potentials import Checked, raise_on_bad_scores
 
 T = TypeVar("T")

@@ -25,7 +25,7 @@ from latentsp.algorithms.settings import Settings
 from latentsp.core.arrays import to_host
 from latentsp.core.status import Status
 from latentsp.graphs.graph import Graph
-from latentsp.graphs.layout import with_padded_sizes
+from latentsp.graphs.padded_sizes import with_padded_sizes
 from latentsp.model.build import merge_potentials
 from latentsp.model.evidence import CheckedLabel
 from latentsp.model.model import Model
