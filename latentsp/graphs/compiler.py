@@ -45,27 +45,18 @@ def draft_groups(
     return groups, merges
 
 
-def _colour_layers(
-    sizes: dict[str, int], factors: list[Group], guess: np.ndarray
-) -> dict[str, np.ndarray]:
+def _colour_layers(graph: Graph, guess: np.ndarray) -> dict[str, np.ndarray]:
     """Colour the nodes of all layers together, and return the colours of each layer.
 
-    A layer is the variables, or one group's inner regions, and `sizes` gives the length of each.
-    Nodes of one colour share no factor. `guess` is a colouring of the variables to try first.
+    A layer is the variables, or one group's inner regions. Nodes of one colour share no factor.
+    `guess` is a colouring of the variables to try first.
     """
-    starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
-
-    def nodes_of(group: Group) -> np.ndarray:
-        """Each factor's nodes, numbered across all layers; -1 for none."""
-        by_layer = group.children.items()  # layer -> (rows, positions) each row's nodes there
-        columns = [np.where(ids < 0, -1, ids + starts[layer]) for layer, ids in by_layer]
-        return np.hstack(columns)[group.outer]
-
+    starts, factors = graph.first_nodes, (graph.groups[name] for name in graph.factors)
     # A factor on very many variables is left out, because it would need a colour for each of them.
-    scopes = [nodes_of(group) for group in factors if not group.is_high_arity]
-    total = sum(sizes.values())
+    scopes = [group.nodes(starts)[group.outer] for group in factors if not group.is_high_arity]
+    total = sum(graph.shapes[layer][0] for layer in graph.layers)
     colours = colour(total, scopes, np.pad(guess, (0, total - len(guess))))
-    return {layer: colours[starts[layer] :][:size] for layer, size in sizes.items()}
+    return {layer: colours[start:][: graph.shapes[layer][0]] for layer, start in starts.items()}
 
 
 def _is_chain(size: int, groups: dict[str, Group]) -> bool:
@@ -87,7 +78,7 @@ def compile_graph(
     size = len(num_states)
     factors = tuple(name for name, group in groups.items() if group.outer.any())
     # UNARY is the key of the variables' own scores, and so names their layer.
-    layer_sizes = {UNARY: size} | {name: g.size for name, g in groups.items() if g.inner.any()}
+    layers = UNARY, *(name for name, group in groups.items() if group.inner.any())
     scopes = [groups[name].scopes[groups[name].outer] for name in factors]
     rank, predecessor = spanning.breadth_first(size, scopes)  # `rank` is the order of visits
     depth = spanning.depths(predecessor)
@@ -110,23 +101,24 @@ def compile_graph(
         groups = groups | {name: replace(groups[name], rooted=table)}
 
     is_ragged = bool((num_states != max_states).any())
-    guess = depth % 2 if colours is None else colours  # parity colours any bipartite graph
     draft = Graph(
         num_states=num_states,
         groups=groups,
         merges=merges,
-        colours=_colour_layers(layer_sizes, [groups[name] for name in factors], guess),
+        colours={},  # found below, from the draft
         rank=rank,
         depth=depth,
         num_forests=np.array(num_forests, np.int32),
         max_states=max_states,
         factors=factors,
-        layers=tuple(layer_sizes),
+        layers=layers,
         is_region_graph=is_region_graph,
         is_forest=bool(is_forest),
         is_chain=bool(is_forest and _is_chain(size, groups)),
         is_ragged=is_ragged,
     )
+    guess = depth % 2 if colours is None else colours  # parity colours any bipartite graph
+    draft = replace(draft, colours=_colour_layers(draft, guess))
     # Seek an order of elimination that is cheap enough for exact answers, then add the skeleton.
     (graph,) = with_skeletons([with_order(draft)])
     # Chains and grids are cached and shared between callers, so their arrays must not change.

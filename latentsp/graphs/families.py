@@ -19,7 +19,7 @@ import math
 import numpy as np
 
 from latentsp.core.arrays import resize
-from latentsp.graphs.graph import UNARY, Graph, Group
+from latentsp.graphs.graph import Graph, Group
 from latentsp.graphs.skeleton import Child, Family, Form
 
 # Groups of one shape are joined only up to this many table entries. One may be given as `Potts`
@@ -115,17 +115,8 @@ def make_family(graph: Graph, names: tuple[str, ...]) -> Family:
     form, first_nodes = _form(graph, groups), graph.first_nodes  # where each layer's numbers start
     children, rooted = [], []
     for group in groups:
-        # A group numbers its nodes within each layer: the variables, or a group of inner regions.
-        # A family numbers them across all layers.
-        layers = {UNARY: group.scopes} | {
-            name: group.regions[name] for name, _ in group.region_axes
-        }
-        nodes = np.hstack(
-            [np.where(ids < 0, -1, ids + first_nodes[layer]) for layer, ids in layers.items()]
-        )
-        # A row that is not a factor (padding, merged away, or an inner region) gets no nodes.
         shape = group.size, len(form.children)
-        children.append(resize(np.where(group.outer[:, None], nodes, -1), shape, -1))
+        children.append(resize(group.nodes(first_nodes), shape, -1))
         # `rooted` counts the spanning forests in which each variable is the factor's parent.
         rooted.append(resize(group.rooted, shape))
     return Family(np.concatenate(children), np.concatenate(rooted), form)

@@ -15,6 +15,8 @@ pytree's leaves, apart from the `static()` ones, on which `jit` specialises.
 import itertools
 import math
 
+import numpy as np
+
 from latentsp.core.axes import Axes, HostOrDevice
 from latentsp.core.pytree import pytree, static
 from latentsp.graphs.skeleton import MAX_LOW_ARITY, Skeleton
@@ -62,6 +64,16 @@ class Group:
     def axes(self) -> dict[str, tuple[Axes, ...]]:
         """Layer -> for each position, the axes of the table that the node there covers."""
         return {UNARY: tuple((j,) for j in range(self.arity)), **dict(self.region_axes)}
+
+    def nodes(self, first_nodes: dict[str, int]) -> np.ndarray:
+        """(F, positions) each factor's nodes, numbered across all layers; -1 for none.
+
+        `children` numbers them within each layer, and `first_nodes` says where each layer starts.
+        A row that is not a factor (padding, merged away, or an inner region) gets no nodes.
+        """
+        layers = ((self.children[layer], first_nodes[layer]) for layer in self.axes)
+        nodes = np.hstack([np.where(ids < 0, -1, ids + first) for ids, first in layers])
+        return np.where(self.outer[:, None], nodes, -1)
 
 
 @pytree
