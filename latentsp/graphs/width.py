@@ -87,16 +87,9 @@ class OrderSearch(NamedTuple):
         return best if best.entries <= limit else best._replace(order=None)
 
 
-def _scopes(graph: Graph) -> list[np.ndarray]:
-    """For each group that has factors, their (factors, arity) variables, without unused rows."""
-    # A group is the factors under one name. Its `outer` mask leaves out padding, duplicates, and
-    # regions that lie inside others, none of which joins any further variables.
-    return [group.scopes[group.outer] for group in graph.groups.values() if group.outer.any()]
-
-
-def _lower_bound(graph: Graph, smallest: int) -> FoundOrder:
+def _lower_bound(graph: Graph, scopes: list[np.ndarray], smallest: int) -> FoundOrder:
     """The entries and the width that any order needs, found with no loop over the variables."""
-    scopes, num_variables = _scopes(graph), int(np.count_nonzero(graph.num_states))
+    num_variables = int(np.count_nonzero(graph.num_states))
     has_choice = graph.num_states > 1  # a variable with one state does not enlarge a clique
     # Elimination writes out every factor as a dense table, and each factor lies in some clique.
     table_entries = sum(group.size * math.prod(group.shape) for group in graph.groups.values())
@@ -124,11 +117,14 @@ def _lower_bound(graph: Graph, smallest: int) -> FoundOrder:
 def find_order(graph: Graph, limit: float = BUDGET, smallest: int = SMALLEST_CLIQUE) -> FoundOrder:
     """Seek an order whose cliques hold at most `limit` entries; each counts `smallest` or more."""
     variables = np.flatnonzero(graph.num_states)  # a variable with no states is padding
-    if not _scopes(graph):
+    # For each group (the factors under one name), their (factors, arity) variables. `outer` leaves
+    # out padding, duplicates, and regions inside others, none of which joins any further variables.
+    scopes = [group.scopes[group.outer] for group in graph.groups.values() if group.outer.any()]
+    if not scopes:
         return FoundOrder(variables.tolist() or None, len(variables) * smallest, 0)
     if len(variables) * smallest > limit:
         return FoundOrder(order=None, entries=len(variables) * smallest, width=1)
-    if (bound := _lower_bound(graph, smallest)).entries > limit:
+    if (bound := _lower_bound(graph, scopes, smallest)).entries > limit:
         return bound
     search = OrderSearch(graph.num_states.tolist(), graph.max_states, smallest)
     # A subgraph is no wider than the whole, so a failure on a small one settles the question. Try
@@ -137,8 +133,8 @@ def find_order(graph: Graph, limit: float = BUDGET, smallest: int = SMALLEST_CLI
     while True:
         is_whole = 2 * size >= len(variables)
         is_kept = (graph.num_states > 0) & (is_whole | (graph.rank < size))
-        scopes = (row for rows in _scopes(graph) for row in rows[is_kept[rows].all(1)].tolist())
-        found = search.best(neighbours_of(np.flatnonzero(is_kept).tolist(), scopes), limit)
+        kept = (row for rows in scopes for row in rows[is_kept[rows].all(1)].tolist())
+        found = search.best(neighbours_of(np.flatnonzero(is_kept).tolist(), kept), limit)
         if is_whole or found.order is None:
             return found
         size *= 4
