@@ -45,14 +45,15 @@ def constant(tree: T) -> T:
     return jax.lax.stop_gradient(tree) if namespace(tree) is jnp else tree
 
 
+def is_random_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def to_host(tree: T) -> T:
     """Convert every leaf but random keys to NumPy. A tree that holds a tracer is left alone."""
-
-    def convert(leaf: HostOrDevice) -> HostOrDevice:
-        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        return leaf if is_key else np.asarray(leaf)
-
-    return jax.tree.map(convert, tree) if is_concrete(tree) else tree
+    if not is_concrete(tree):
+        return tree
+    return jax.tree.map(lambda leaf: leaf if is_random_key(leaf) else np.asarray(leaf), tree)
 
 
 def as_array(value: object, dtype: DTypeLike | None = None) -> HostOrDevice:

@@ -19,23 +19,18 @@ OnGraph = Callable[[PyTree, PyTree], PyTree]  # function(graph, data)
 
 
 @custom_vmap
-def _largest_in_batch(x: Array) -> Array:
-    """The maximum of x over all its axes, and over the batch of every enclosing `vmap`."""
-    return jnp.max(x)
-
-
-@_largest_in_batch.def_vmap
-def _(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
-    # Here x includes the batch axis. False tells `vmap` that the result has none.
-    return _largest_in_batch(x), False
-
-
 def any_in_batch(flags: Array) -> Array:
     """Whether any flag is set, in this example or in any other of an enclosing `vmap`.
 
     The result is not batched, so a `cond` on it runs one branch. A batched test would run both.
     """
-    return _largest_in_batch(flags)
+    return jnp.max(flags)
+
+
+@any_in_batch.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    # Here the flags include the batch axis. False tells `vmap` that the result has none.
+    return any_in_batch(flags), False
 
 
 def num_lanes(tree: PyTree) -> int:

@@ -133,16 +133,12 @@ def softmax_over_first(x: Array, temperature: Array) -> tuple[Array, Array]:
     return weights * (1 / jnp.where(mass > 0, mass, 1))[None], _score_of(mass, top, t)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _soft_maximum(x: Array, temperature: Array, axis: int) -> Array:
-    top, t = peak(x, axis), _positive_temperature(temperature, x)
-    return _score_of(sum_of_exponentials(_weights(x, top, t), axis), top, t)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+@functools.partial(jax.jit, static_argnums=2)
 def soft_maximum(x: Array, temperature: Array, axis: int = 1) -> Array:
     """t · logsumexp(x / t) for t ≥ 0, keeping the axis, with finite gradients throughout."""
-    return _soft_maximum(x, temperature, axis)
+    top, t = peak(x, axis), _positive_temperature(temperature, x)
+    return _score_of(sum_of_exponentials(_weights(x, top, t), axis), top, t)
 
 
 @functools.partial(soft_maximum.defjvp, symbolic_zeros=True)

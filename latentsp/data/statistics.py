@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from latentsp.core.arrays import is_random_key
 from latentsp.core.pytree import pytree, static  # a `static()` field is not a pytree leaf
 
 ParameterTree = Any  # the user's pytree `params`, or a part of it
@@ -60,10 +61,6 @@ def _is_carried(node: ParameterTree, is_inside_params: bool = False) -> list[boo
         else:
             flags += _is_carried(child, is_inside_params or name == "params")
     return flags
-
-
-def _is_key(leaf: Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 @pytree
@@ -118,7 +115,7 @@ class Statistics:
                     f"the model returns the state {jax.tree_util.keystr(suffix)}, which fits "
                     f"{len(places)} of the running statistics in params; it must fit one"
                 )
-            if places and not _is_key(new):
+            if places and not is_random_key(new):
                 (i,) = places
                 changes[i] = jnp.asarray(new).astype(float) - self.leaves[i].astype(float)
             found += len(places)
@@ -136,7 +133,7 @@ class Statistics:
         """
 
         def move(leaf: Array, total: Array) -> Array:
-            if _is_key(leaf):
+            if is_random_key(leaf):
                 return leaf
             new = leaf.astype(float) + total / jnp.where(changes[-1] > 0, changes[-1], 1)
             new = new if jnp.issubdtype(leaf.dtype, jnp.floating) else new.round()
