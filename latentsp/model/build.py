@@ -45,6 +45,7 @@ class Merged(NamedTuple):
 
     potentials: Checked  # has every key of the graph; the unaries include the evidence
     constant: HostOrDevice  # the total score of the factors that have no variables
+    errors: RoundingErrors  # what rounding lost in adding up duplicate factors
 
 
 def _all_rows(graph: Graph, name: str, values: HostOrDevice) -> HostOrDevice:
@@ -142,16 +143,9 @@ def _add_duplicates(graph: Graph, given: Checked) -> tuple[Checked, RoundingErro
     return merged, errors
 
 
+@np.errstate(over="ignore", invalid="ignore")  # NumPy must be as silent as JAX is
 def merge_potentials(graph: Graph, potentials: Checked, evidence: CheckedLabel) -> Merged:
     """Fill in missing keys, clean the padding, add up duplicate factors, and apply the evidence."""
-    return _merge(graph, potentials, evidence)[0]
-
-
-@np.errstate(over="ignore", invalid="ignore")  # NumPy must be as silent as JAX is
-def _merge(
-    graph: Graph, potentials: Checked, evidence: CheckedLabel
-) -> tuple[Merged, RoundingErrors]:
-    """The result of `merge_potentials`, and what rounding lost in adding up duplicate factors."""
     merged = _with_every_key(graph, potentials)
     merged |= _without_padding(graph, merged)
     # Only dense tables can be added to other factors, or send messages to inner regions.
@@ -168,7 +162,7 @@ def _merge(
         if group.arity == 0
     ]
     constant = cancelling_sum(xp.concatenate(constants)) if constants else np.zeros((), unary.dtype)
-    return Merged(merged | {UNARY: merged[UNARY]._with_parameters(unary)}, constant), errors
+    return Merged(merged | {UNARY: merged[UNARY]._with_parameters(unary)}, constant, errors)
 
 
 def _node_scores(graph: Graph, merged: Checked) -> HostOrDevice:
@@ -263,7 +257,7 @@ def build_model(
 
     `numbers` are the counting numbers that `counting` gives on this graph, if they are known.
     """
-    (merged, constant), errors = _merge(graph, potentials, evidence)
+    merged, constant, errors = merge_potentials(graph, potentials, evidence)
     pairs = zip(graph.families, graph.skeleton.families, strict=True)
     kinds = tuple(_kind_of(graph, names, family.form, merged) for names, family in pairs)
     entries = tuple(_family_entries(graph, i, kind, merged) for i, kind in enumerate(kinds))

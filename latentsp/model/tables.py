@@ -20,9 +20,15 @@ from latentsp.factors.base import Factor
 from latentsp.graphs.graph import UNARY, Graph
 from latentsp.graphs.indices import corner  # indexes the unpadded part of one stacked table
 from latentsp.graphs.ordering import TooLargeError
-from latentsp.model.build import Merged, merge_potentials
-from latentsp.model.evidence import GivenLabel, check_evidence, refuse_shares
-from latentsp.model.potentials import Potentials, by_row, check_potentials, raise_on_bad_scores
+from latentsp.model.build import merge_potentials
+from latentsp.model.evidence import CheckedLabel, GivenLabel, check_evidence, refuse_shares
+from latentsp.model.potentials import (
+    Checked,
+    Potentials,
+    by_row,
+    check_potentials,
+    raise_on_bad_scores,
+)
 
 GAP_SAMPLES = 10_000  # about how many scores of a large array are read to estimate their median
 
@@ -73,8 +79,9 @@ class Tables:
     offset_size: float  # the sum of the magnitudes in the constant, which bounds its rounding
 
     @classmethod
-    def as_given(cls, graph: Graph, merged: Merged) -> Self:
-        """The tables of potentials whose duplicate factors have been added up, with no shift."""
+    def as_given(cls, graph: Graph, potentials: Checked, evidence: CheckedLabel) -> Self:
+        """The scores with duplicate factors added up and the evidence applied, but no shift."""
+        merged = merge_potentials(graph, potentials, evidence)
         parts = []
         for name, group in graph.groups.items():
             # A row is `inner` if it lies inside another factor of a region graph, and otherwise
@@ -90,9 +97,9 @@ class Tables:
         return cls(np.maximum(graph.num_states, 1), unary, tuple(parts), constant, abs(constant))
 
     @classmethod
-    def of(cls, graph: Graph, merged: Merged) -> Self:
+    def of(cls, graph: Graph, potentials: Checked, evidence: CheckedLabel) -> Self:
         """Centred tables: each variable's and factor's best score is moved into the constant."""
-        given = cls.as_given(graph, merged)
+        given = cls.as_given(graph, potentials, evidence)
         peaks = [np.broadcast_to(peak(p.entries)[:, 0], len(p.rows)) for p in given.parts]
         offsets = np.concatenate([[given.constant], peak(given.unary)[:, 0], *peaks])
         parts = tuple(part.with_entries(part.entries - peak(part.entries)) for part in given.parts)
@@ -203,4 +210,4 @@ def checked_tables(
         raise_on_bad_scores(graph, checked)
         # Tables cannot express bounds on the states' shares. The error names the function `exact`.
         evidence = check_evidence(graph, refuse_shares(evidence, "exact"))
-        return Tables.as_given(graph, merge_potentials(graph, checked, evidence))
+        return Tables.as_given(graph, checked, evidence)

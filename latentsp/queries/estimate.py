@@ -9,7 +9,6 @@ the fraction of the variables in each state, is refused.
 """
 
 import math
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,11 +30,9 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import Status, report
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.model.build import merge_potentials
 from latentsp.model.evidence import GivenLabel, check_evidence, refuse_shares
 from latentsp.model.messages import Messages
 from latentsp.model.potentials import Potentials, check_potentials, raise_on_bad_scores
-from latentsp.model.tables import Tables
 from latentsp.queries.dispatch import run_query
 from latentsp.queries.infer import inference
 from latentsp.queries.portfolio import FEWEST_SWEEPS, on_search, sweep_work
@@ -135,13 +132,10 @@ def start_estimation(
         raise TypeError(f"{caller} runs on the host, and cannot be used under jit, vmap or grad")
     if seconds is not None and not 0 < seconds < np.inf:
         raise ValueError(f"seconds must be a positive number; got {seconds}")
-    deadline = None if seconds is None else time.monotonic() + seconds
     checked, graph = to_host(check_potentials(graph, potentials)), to_host(graph)
     raise_on_bad_scores(graph, checked)
     evidence = check_evidence(graph, refuse_shares(evidence, caller))
-    merged = merge_potentials(graph, checked, evidence)  # adds up duplicates, applies evidence
-    precision, rng = float(np.finfo(merged.constant.dtype).eps), np.random.default_rng(seed)
-    estimation = Estimation(Tables.of(graph, merged), precision, deadline, rng)
+    estimation = Estimation.start(graph, checked, evidence, seconds, seed)
     if estimation.is_within_size_limits:  # rule out the states that the hard constraints exclude
         estimation.tables = propagated(estimation.tables)
     return estimation

@@ -27,7 +27,7 @@ from latentsp.core.printing import brief_repr
 from latentsp.core.pytree import pytree
 from latentsp.core.status import Status, is_bad_input, nan_on_bad_input, report, worst
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.model.build import marginals_of, merge_potentials
+from latentsp.model.build import marginals_of
 from latentsp.model.counting import CountingArgument
 from latentsp.model.evidence import CheckedLabel, GivenLabel, check_evidence
 from latentsp.model.messages import Messages, check_messages, unpack_messages, with_multipliers
@@ -145,7 +145,7 @@ def _unless_infeasible(
     # Only -inf scores forbid anything. The search runs in Python, so a large model skips it.
     if not has_constraints or graph.num_variables > MAX_DEFAULT_VARIABLES:
         return result
-    tables = Tables.of(graph, merge_potentials(graph, potentials, evidence))
+    tables = Tables.of(graph, potentials, evidence)
     beliefs = np.asarray(result.marginals[UNARY])
     if tables.score(beliefs.argmax(1)) > -np.inf:  # the likeliest states are feasible
         return result

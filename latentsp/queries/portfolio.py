@@ -6,7 +6,6 @@ labelling so far, and whose `tighten` keeps the least upper bound. It holds the 
 `tables.constant`, which the search's score and bound leave out.
 """
 
-import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -26,11 +25,9 @@ from latentsp.core.arrays import to_host
 from latentsp.core.status import Status
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.padded_sizes import with_padded_sizes
-from latentsp.model.build import merge_potentials
 from latentsp.model.evidence import CheckedLabel
 from latentsp.model.model import Model
-from latentsp.model.potentials import Checked
-from latentsp.model.tables import Tables
+from latentsp.model.potentials import Checked, dtype_of
 from latentsp.queries.relaxation import Decoding, decoding
 
 MAX_SWEPT_ENTRIES = 1e9  # the table entries that message passing may read, if other methods follow
@@ -146,13 +143,12 @@ def by_portfolio(
     choose_methods: Callable[[DecodingProblem], list[Method[SearchState]]] = methods_for,
 ) -> Decoding:
     """Run each method that suits the model, until there is a proof, the time ends, or Ctrl-C."""
-    deadline = None if seconds is None else time.monotonic() + seconds
-    graph = to_host(problem.graph)
-    # Add up duplicate factors, and apply the evidence to the unaries.
-    merged = merge_potentials(graph, problem.potentials, problem.evidence)
-    dtype, methods = merged.constant.dtype, choose_methods(problem)
-    precision, rng = float(np.finfo(dtype).eps), np.random.default_rng(seed)
-    search = SearchState(Tables.of(graph, merged), precision, deadline, rng)
+    graph, dtype, methods = (
+        to_host(problem.graph),
+        dtype_of(problem.potentials),
+        choose_methods(problem),
+    )
+    search = SearchState.start(graph, problem.potentials, problem.evidence, seconds, seed)
     search.tighten(search.tables.unary.max(1).sum())  # -inf if a variable has no allowed state
     if notify := on_search.get(None):  # its thread reads a copy, since the search may go on
         notify(lambda: _as_decoding(replace(search), graph, dtype, Status.INTERRUPTED))

@@ -34,7 +34,6 @@ from latentsp.core.pytree import pytree, static
 from latentsp.core.semirings import finite
 from latentsp.core.status import Status, flag, nan_on_bad_input, worst
 from latentsp.graphs.graph import Graph
-from latentsp.model.build import merge_potentials
 from latentsp.model.evidence import CheckedLabel, one_hot_scores
 from latentsp.model.model import Model
 from latentsp.model.potentials import Checked, with_low_arity_tables
@@ -228,7 +227,7 @@ def decoding(
     # A gap this large suggests that rounding the beliefs broke a hard constraint, or paid a penalty
     # that stands for one. `best.penalty` is the cost from which a score counted as forbidden.
     if repairs and is_concrete(result) and result.bound - result.score >= best.penalty / 2:
-        tables = Tables.of(graph, merge_potentials(graph, potentials, evidence))
+        tables = Tables.of(graph, potentials, evidence)
         # The search tries each variable's states in order of preference. This crops the padding.
         preference = resize(best.preference, tables.unary.shape)
         found = find_feasible(tables, preference, best.penalty)

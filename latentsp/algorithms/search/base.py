@@ -9,11 +9,14 @@ import functools
 import math
 import time
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from latentsp.graphs.graph import Graph
 from latentsp.graphs.ordering import Neighbours, Order, complete_order, neighbours_of
+from latentsp.model.evidence import CheckedLabel
+from latentsp.model.potentials import Checked, dtype_of
 from latentsp.model.tables import Tables
 
 # Beyond either of these, a model is too large to be taken factor by factor in Python.
@@ -45,6 +48,21 @@ class SearchState:
     method: str = ""  # the name of the method that found the incumbent
     is_proved: bool = False  # a method has proved it the best, even if the bound is above it
     candidates: list[np.ndarray] = field(default_factory=list)  # starts for a local search
+
+    @classmethod
+    def start(
+        cls,
+        graph: Graph,
+        potentials: Checked,
+        evidence: CheckedLabel,
+        seconds: float | None,
+        seed: int,
+    ) -> Self:
+        """The state before any method has run, for a model in NumPy. This starts the clock."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        tables = Tables.of(graph, potentials, evidence)
+        precision = float(np.finfo(dtype_of(potentials)).eps)
+        return cls(tables, precision, deadline, np.random.default_rng(seed))
 
     def offer(self, labels: np.ndarray, method: str) -> None:
         """Make the labelling the incumbent, if it is the first or better by more than rounding."""
