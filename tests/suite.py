@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -104,9 +105,10 @@ def labelling_by(method, graph, model):
     question = DecodingProblem(
         graph, potentials, None, check_settings(graph, 1.0, None, lsp.Solver())
     )
-    with np.errstate(all="ignore"):
-        methods = [Start(), *(m for m in methods_for(question) if type(m) is method)]
-        return by_portfolio(question, None, 0, lambda _: methods)
+    methods = [Start(), *(m for m in methods_for(question) if type(m) is method)]
+    only_these = mock.patch("latentsp.queries.portfolio.methods_for", return_value=methods)
+    with np.errstate(all="ignore"), only_these:
+        return by_portfolio(question, None, 0)
 
 
 def check_method(method, graph, model, is_exact=False):

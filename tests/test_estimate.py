@@ -71,6 +71,21 @@ def test_a_spin_glass_with_several_modes(monkeypatch):
     assert hurried.bound > truth.log_partition and hurried.method == "mini-buckets"
 
 
+def test_ctrl_c_gives_the_best_so_far_if_there_is_one(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = oracles.loopy(0)
+    monkeypatch.setattr(estimating, "LARGEST_CLUSTER", 4)
+    monkeypatch.setattr(estimating.GuidedSampling, "run", interrupt)
+    with pytest.warns(lsp.StatusWarning, match="interrupted"):
+        early = lsp.estimate(graph_of(model), model.potentials, max_bytes=0)
+    assert early.method == "mini-buckets" and early.bound >= model.enumerate()[0]
+    monkeypatch.setattr(estimating.WeightedMiniBuckets, "run", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        lsp.estimate(graph_of(model), model.potentials)
+
+
 def test_it_decodes_a_parity_code():
     graph, checks = parity_code(np.random.default_rng(0))
     is_flipped = np.arange(BITS) % 20 == 0

@@ -35,7 +35,7 @@ from latentsp.model.messages import Messages
 from latentsp.model.potentials import Potentials, check_potentials, raise_on_bad_scores
 from latentsp.queries.dispatch import run_query
 from latentsp.queries.infer import inference
-from latentsp.queries.portfolio import FEWEST_SWEEPS, on_search, sweep_work
+from latentsp.queries.portfolio import FEWEST_SWEEPS, run_methods, sweep_work
 
 DEFAULT_MAX_BYTES = 2**31  # for exact elimination
 # Rough costs of message passing, which turn the time that is left into a number of sweeps.
@@ -141,9 +141,9 @@ def start_estimation(
     return estimation
 
 
-def best_estimate(estimation: Estimation, graph: Graph, status: Status = Status.OK) -> Estimate:
+def best_estimate(estimation: Estimation, graph: Graph) -> Estimate:
     """The best of the answers so far, as a result for the user, with the constant added back."""
-    tables, bound = estimation.tables, estimation.bound
+    tables, bound, status = estimation.tables, estimation.bound, estimation.status
     if bound == -math.inf or tables.constant == -math.inf:
         return Estimate(
             marginals={UNARY: np.zeros(tables.unary.shape)},
@@ -156,9 +156,8 @@ def best_estimate(estimation: Estimation, graph: Graph, status: Status = Status.
     best = estimation.best_approximation()
     # ln Z lies between the score of any one labelling and the bound.
     log_partition = min(max(best.log_partition, estimation.score), bound)
-    # The bound must allow for the rounding of the scores to the type in which they were given.
-    # `precision` is its epsilon, and `offset_size` adds up the magnitudes within the constant.
-    margin = 2 * estimation.precision * (abs(bound) + tables.offset_size + len(tables.counts))
+    # Each variable's sum over its states is rounded too, even if all its scores are 0.
+    margin = estimation.rounding_margin(bound, extra_size=len(tables.counts))
     is_variable = np.asarray(graph.num_states) > 0  # and not padding
     return Estimate(
         marginals={UNARY: best.marginals * is_variable[:, None]},
@@ -183,13 +182,9 @@ def estimate_without_warning(
     if not max_bytes >= 0:
         raise ValueError(f"max_bytes must not be negative; got {max_bytes}")
 
-    def result_so_far() -> Estimate | None:
-        if not estimation.approximations:
-            return None
-        return best_estimate(estimation, graph, Status.INTERRUPTED)
+    def result_so_far(so_far: Estimation) -> Estimate | None:
+        return best_estimate(so_far, graph) if so_far.approximations else None
 
-    if notify := on_search.get(None):  # the command line listens, to print a result on Ctrl-C
-        notify(result_so_far)
     # Mini-buckets come first because the samplers start from them. Each `time_fraction` is of the
     # time that is then left, so the first two samplers leave most of it for what follows.
     methods: list[Method[Estimation]] = [
@@ -200,16 +195,8 @@ def estimate_without_warning(
         Propagation(to_host(graph), potentials, evidence, "trw"),
         MoreSampling(time_fraction=0.9),
     ]
-    status = Status.OK
-    try:
-        for method in methods:
-            if not estimation.should_stop and method.suits(estimation):
-                method.run(estimation)
-    except KeyboardInterrupt:
-        if not estimation.approximations:
-            raise
-        status = Status.INTERRUPTED
-    return best_estimate(estimation, graph, status)
+    run_methods(estimation, methods, result_so_far)
+    return best_estimate(estimation, graph)
 
 
 def estimate(

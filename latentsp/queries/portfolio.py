@@ -17,7 +17,7 @@ from latentsp.algorithms.exact.recursion import Recursion
 from latentsp.algorithms.message_passing.block_descent import BlockDescent
 from latentsp.algorithms.search.annealing import SimulatedAnnealing
 from latentsp.algorithms.search.backtracking import Backtracking
-from latentsp.algorithms.search.base import Method, SearchState
+from latentsp.algorithms.search.base import Method, SearchState, StateT
 from latentsp.algorithms.search.by_buckets import Eliminating, MiniBuckets, NeighbourhoodSearch
 from latentsp.algorithms.search.cuts import Expansion, MinimumCut
 from latentsp.algorithms.settings import Settings
@@ -67,7 +67,6 @@ class Relaxation(Method[SearchState]):
     """The compiled decoder that also runs under `jit`: message passing, unless it can be exact."""
 
     problem: DecodingProblem
-    is_cut_short: bool = False  # set if the caller's `max_sweeps` ran out before it converged
 
     def suits(self, search: SearchState) -> bool:
         return True
@@ -89,16 +88,16 @@ class Relaxation(Method[SearchState]):
         search.tighten(float(result.bound) - search.tables.constant)
         search.candidates.append(labels)  # a start for the neighbourhood search
         search.is_proved = bool(result.optimal)
-        self.is_cut_short = bool(sweeps == asked and result.status == Status.NOT_CONVERGED)
+        if sweeps == asked and result.status == Status.NOT_CONVERGED:
+            search.status = Status.NOT_CONVERGED  # the caller's `max_sweeps` was too few
 
 
-def _as_decoding(search: SearchState, graph: Graph, dtype: np.dtype, status: Status) -> Decoding:
+def _as_decoding(search: SearchState, graph: Graph, dtype: np.dtype) -> Decoding:
     """The search's best labelling as a result for the user, with the constant added back."""
     tables, is_feasible = search.tables, search.score > -np.inf
-    bound = max(search.bound, search.score)
+    bound, status = max(search.bound, search.score), search.status
     if bound > -np.inf:  # allow for the rounding of the scores, and of the bound, to `dtype`
-        # `precision` is its epsilon, and `offset_size` adds up the magnitudes within the constant.
-        bound += tables.constant + 2 * search.precision * (abs(bound) + tables.offset_size)
+        bound += tables.constant + search.rounding_margin(bound)
     if not is_feasible and status != Status.INTERRUPTED:
         status = Status.NO_LABELLING if bound > -np.inf else Status.INFEASIBLE
     labels = tables.unary.argmax(1) if search.labels is None else search.labels
@@ -136,31 +135,29 @@ def methods_for(problem: DecodingProblem) -> list[Method[SearchState]]:
     ]
 
 
-def by_portfolio(
-    problem: DecodingProblem,
-    seconds: float | None,
-    seed: int,
-    choose_methods: Callable[[DecodingProblem], list[Method[SearchState]]] = methods_for,
-) -> Decoding:
-    """Run each method that suits the model, until there is a proof, the time ends, or Ctrl-C."""
-    graph, dtype, methods = (
-        to_host(problem.graph),
-        dtype_of(problem.potentials),
-        choose_methods(problem),
-    )
-    search = SearchState.start(graph, problem.potentials, problem.evidence, seconds, seed)
-    search.tighten(search.tables.unary.max(1).sum())  # -inf if a variable has no allowed state
-    if notify := on_search.get(None):  # its thread reads a copy, since the search may go on
-        notify(lambda: _as_decoding(replace(search), graph, dtype, Status.INTERRUPTED))
-    status = Status.OK
+def run_methods(
+    state: StateT, methods: list[Method[StateT]], as_result: Callable[[StateT], Any]
+) -> None:
+    """Run each method that suits the model, until it is solved, the time ends, or Ctrl-C.
+
+    A listener gets its result so far from `as_result`.
+    """
+    if notify := on_search.get(None):  # its thread reads a copy, since the methods may go on
+        notify(lambda: as_result(replace(state, status=Status.INTERRUPTED)))
     try:
         for method in methods:
-            if not search.should_stop and method.suits(search):
-                method.run(search)
+            if not state.should_stop and method.suits(state):
+                method.run(state)
     except KeyboardInterrupt:
-        if search.labels is None:
+        if state.labels is None:  # there is no answer to return yet
             raise
-        status = Status.INTERRUPTED
-    if status == Status.OK and any(isinstance(m, Relaxation) and m.is_cut_short for m in methods):
-        status = Status.NOT_CONVERGED  # the caller's `max_sweeps` was too few
-    return _as_decoding(search, graph, dtype, status)
+        state.status = Status.INTERRUPTED
+
+
+def by_portfolio(problem: DecodingProblem, seconds: float | None, seed: int) -> Decoding:
+    """The best labelling that the methods find, and the least bound."""
+    graph, dtype = to_host(problem.graph), dtype_of(problem.potentials)
+    search = SearchState.start(graph, problem.potentials, problem.evidence, seconds, seed)
+    search.tighten(search.tables.unary.max(1).sum())  # -inf if a variable has no allowed state
+    run_methods(search, methods_for(problem), lambda so_far: _as_decoding(so_far, graph, dtype))
+    return _as_decoding(search, graph, dtype)

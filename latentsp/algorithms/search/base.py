@@ -13,6 +13,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from latentsp.core.status import Status
 from latentsp.graphs.graph import Graph
 from latentsp.graphs.ordering import Neighbours, Order, complete_order, neighbours_of
 from latentsp.model.evidence import CheckedLabel
@@ -48,6 +49,7 @@ class SearchState:
     method: str = ""  # the name of the method that found the incumbent
     is_proved: bool = False  # a method has proved it the best, even if the bound is above it
     candidates: list[np.ndarray] = field(default_factory=list)  # starts for a local search
+    status: Status = Status.OK  # or else why the work was cut short
 
     @classmethod
     def start(
@@ -73,6 +75,14 @@ class SearchState:
     def tighten(self, bound: float) -> None:
         """Take note of an upper bound that a method has found, if it is the least so far."""
         self.bound = min(self.bound, bound)
+
+    def rounding_margin(self, bound: float, extra_size: float = 0) -> float:
+        """What to add to a finite bound, for rounding to the type in which the scores were given.
+
+        `offset_size` adds up the magnitudes within the constant. `extra_size` is that of any other
+        terms that were rounded.
+        """
+        return 2 * self.precision * (abs(bound) + self.tables.offset_size + extra_size)
 
     @property
     def is_optimal(self) -> bool:
