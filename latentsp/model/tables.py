@@ -6,7 +6,7 @@ row of entries, the scores that it can take: its flattened table, or just two nu
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -64,9 +64,6 @@ class GroupTables:
         rows = np.expand_dims(rows % len(self.entries), tuple(range(1, places.ndim)))
         return self.entries[rows, places]
 
-    def with_entries(self, entries: np.ndarray) -> "GroupTables":
-        return replace(self, entries=entries)
-
 
 @dataclass(frozen=True)
 class Tables:
@@ -102,7 +99,7 @@ class Tables:
         given = cls.as_given(graph, potentials, evidence)
         peaks = [np.broadcast_to(peak(p.entries)[:, 0], len(p.rows)) for p in given.parts]
         offsets = np.concatenate([[given.constant], peak(given.unary)[:, 0], *peaks])
-        parts = tuple(part.with_entries(part.entries - peak(part.entries)) for part in given.parts)
+        parts = given.map_entries(lambda entries: entries - peak(entries)).parts
         unary = given.unary - peak(given.unary)
         return cls(given.counts, unary, parts, offsets.sum(), abs(offsets).sum())
 
@@ -152,10 +149,10 @@ class Tables:
         arrays = self.unary, *(part.entries for part in self.parts)
         return max(self.typical_gap, *(-x[x > -limit].min(initial=0) for x in arrays))
 
-    def raised_to(self, floor: float) -> "Tables":
-        """Raise the factors' scores to `floor`, so that a search can cross hard constraints."""
-        parts = tuple(part.with_entries(np.maximum(part.entries, floor)) for part in self.parts)
-        return Tables(self.counts, self.unary, parts, self.constant, self.offset_size)
+    def map_entries(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """The tables with a function applied to each group's scores, but not to the unaries."""
+        parts = tuple(replace(part, entries=change(part.entries)) for part in self.parts)
+        return replace(self, parts=parts)
 
     def given(self, labels: np.ndarray, is_free: np.ndarray) -> list[Term]:
         """The terms over the variables that are marked free, with the others fixed at `labels`."""

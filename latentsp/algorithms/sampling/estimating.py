@@ -157,12 +157,11 @@ def run_mini_buckets(estimation: Estimation, max_entries: float, rounds: int) ->
 
     If no bucket has to be split, one round gives the exact answer.
     """
-    tables, is_free, order = estimation.tables, estimation.is_free, estimation.order.variables
-    built = buckets_of(tables, is_free, order, max_entries)
+    built = buckets_of(estimation, estimation.tables, max_entries)
     if not built.buckets.is_exact:  # scores will move between tables, so none may be huge
         # A score such as -1e9 is raised to a floor that is still far below the ordinary scores.
-        tables = without_penalties(tables, estimation.score_floor)
-        built = buckets_of(tables, is_free, order, max_entries)
+        tables = without_penalties(estimation.tables, estimation.score_floor)
+        built = buckets_of(estimation, tables, max_entries)
     estimation.mini_buckets, buckets = built, built.buckets
     for _ in range(1 if buckets.is_exact else rounds):
         # The upward pass bounds ln Z of the free variables, and `fixed_score` adds the others.
@@ -188,17 +187,16 @@ class WeightedMiniBuckets(Method[Estimation]):
         return estimation.is_within_size_limits  # few enough factors to loop over in Python
 
     def run(self, estimation: Estimation) -> None:
-        tables, is_free, order = estimation.tables, estimation.is_free, estimation.order
         # An exact answer is worth a tenth of a second, even if that overruns the deadline.
         in_time = ELIMINATED_PER_SECOND * max(estimation.seconds_left, 0.1)
         in_memory = self.max_bytes / 8  # entries of float64
-        fits = order.entries <= min(in_memory, in_time)  # the entries that elimination would hold
-        size = math.inf if fits else float(LARGEST_CLUSTER)
+        needed = estimation.order.entries  # the entries that elimination would hold
+        size = math.inf if needed <= min(in_memory, in_time) else float(LARGEST_CLUSTER)
         # Shrink the tables until all the rounds take at most a quarter of the time that is left.
         # `buckets.work` is the cost of one pass over them, in table entries.
         work_per_round = MATCHED_PER_SECOND * estimation.seconds_left / 4 / MATCHING_ROUNDS
         while SMALLEST_CLUSTER < size < math.inf:
-            if buckets_of(tables, is_free, order.variables, size).buckets.work <= work_per_round:
+            if buckets_of(estimation, estimation.tables, size).buckets.work <= work_per_round:
                 break
             size /= 4
         run_mini_buckets(estimation, size, MATCHING_ROUNDS)

@@ -46,10 +46,12 @@ class FreeBuckets(NamedTuple):
     fixed_score: float  # the total of the unaries and factors that hold no free variable
 
 
-def buckets_of(
-    tables: Tables, is_free: np.ndarray, order: list[int], max_entries: float
-) -> FreeBuckets:
-    """Fix each variable that is not free at its only state, and sort the rest into buckets."""
+def buckets_of(search: SearchState, tables: Tables, max_entries: float) -> FreeBuckets:
+    """Fix each variable that is not free at its only state, and sort the rest into buckets.
+
+    `tables` are the search's own, or those with their penalties raised.
+    """
+    is_free, order = search.is_free, search.order.variables
     forced = tables.unary.argmax(1).astype(np.int32)
     buckets = Buckets(tables.given(forced, is_free), order, max_entries)
     return FreeBuckets(buckets, forced, tables.fixed_score(forced, is_free))
@@ -74,9 +76,7 @@ def without_penalties(tables: Tables, floor: float) -> Tables:
     def raised(x: np.ndarray) -> np.ndarray:
         return np.where(x > -np.inf, np.maximum(x, floor), x)
 
-    # A part is a group of factors, and its `entries` are their scores.
-    parts = tuple(part.with_entries(raised(part.entries)) for part in tables.parts)
-    return replace(tables, unary=raised(tables.unary), parts=parts)
+    return replace(tables.map_entries(raised), unary=raised(tables.unary))
 
 
 class Eliminating(Method[SearchState]):
@@ -89,8 +89,7 @@ class Eliminating(Method[SearchState]):
         return search.is_affordable and search.order.entries <= MAX_EXACT_ENTRIES
 
     def run(self, search: SearchState) -> None:
-        order = search.order.variables
-        buckets, forced, fixed_score = buckets_of(search.tables, search.is_free, order, math.inf)
+        buckets, forced, fixed_score = buckets_of(search, search.tables, math.inf)
         best_score = buckets.upward(temperature=0) + fixed_score
         search.tighten(best_score * (1 - ROUNDING))  # the score is not positive, so this raises it
         search.offer(_relabelled(buckets, forced, -math.inf), self.name)
@@ -104,8 +103,8 @@ class MiniBuckets(Method[SearchState]):
 
     def run(self, search: SearchState) -> None:
         # `score_floor` is far below the ordinary scores, but not so low as to round them away.
-        tables, order = without_penalties(search.tables, search.score_floor), search.order.variables
-        buckets, forced, fixed_score = buckets_of(tables, search.is_free, order, CLUSTER_ENTRIES)
+        tables = without_penalties(search.tables, search.score_floor)
+        buckets, forced, fixed_score = buckets_of(search, tables, CLUSTER_ENTRIES)
         # Moment matching loses precision in the scores that it moves. Allow for it in each bucket.
         margin = ROUNDING * tables.largest_gap() * len(forced)
         # A round passes over the buckets three times: up, to read off a labelling, and down.
@@ -184,7 +183,8 @@ class NeighbourhoodSearch(Method[SearchState]):
     def run(self, search: SearchState) -> None:
         # Penalties, and then the factors' -inf scores, are raised to a finite floor far below the
         # ordinary scores, so that the search can cross hard constraints.
-        tables = without_penalties(search.tables, search.score_floor).raised_to(search.score_floor)
+        floor = search.score_floor
+        tables = without_penalties(search.tables, floor).map_entries(lambda x: np.maximum(x, floor))
         free, work = search.order.variables, 0.0
         rank = {variable: index for index, variable in enumerate(free)}
         # The rough work of one move apart from its elimination: scoring the whole labelling, which
