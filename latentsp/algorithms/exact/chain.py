@@ -21,15 +21,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from latentsp.algorithms.adjoints import Unrolled
 from latentsp.algorithms.base import Adjoint, Algorithm, Problem, Solution
 from latentsp.algorithms.exact.forest import Forest, sums_of
 from latentsp.algorithms.exact.recursion import (
     Recursion,
     ShrunkResult,
     Sums,
+    UnrolledThrough,
     expected_score,
-    solution_of,
 )
 from latentsp.core import loops
 from latentsp.core.arrays import at_step, resize
@@ -216,16 +215,6 @@ def _with_logs(model: Model) -> tuple[Sums, Scores]:
     return sums_of(model, terms, alphas, beliefs.nodes), beliefs  # `Sums` tracks the rounding too
 
 
-class _UnrolledInLogs(Unrolled):
-    """Differentiates the beliefs in the log domain, since with probabilities that overflows.
-
-    `Unrolled` gets a solution's derivatives by automatic differentiation of `differentiable`.
-    """
-
-    def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
-        return solution_of(problem.model, *_with_logs(problem.model))
-
-
 @dataclass(frozen=True)
 class Chain(Recursion):
     """The forward-backward algorithm. A shared table gets the sum of its edges' beliefs.
@@ -235,8 +224,8 @@ class Chain(Recursion):
 
     @property
     def adjoint(self) -> Adjoint:
-        """How the solutions are differentiated."""
-        return _UnrolledInLogs()
+        """Differentiate the beliefs in the log domain, since with probabilities that overflows."""
+        return UnrolledThrough(self.sum_out)
 
     def suited_to(self, model: Model) -> Algorithm:
         """The algorithm to run: `Forest`, unless the edges are one array of square tables."""
@@ -274,7 +263,7 @@ class Chain(Recursion):
         cast = loops.varying_like(model)  # under `shard_map`, gives both branches one type
         result = loops.cond(
             needs_logs,
-            lambda: cast(ShrunkResult.of(model, _with_logs)),
+            lambda: cast(ShrunkResult.of(model, self.sum_out)),
             lambda: cast(from_probabilities()),
         )
         return result.solution(model)  # adds back the model's constant, and what was shrunk

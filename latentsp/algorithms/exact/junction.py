@@ -24,10 +24,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from latentsp.algorithms.adjoints import Unrolled
-from latentsp.algorithms.base import Adjoint, Algorithm, Problem, Solution
+from latentsp.algorithms.base import Adjoint
 from latentsp.algorithms.bound import ROUNDINGS
-from latentsp.algorithms.exact.recursion import Recursion, Sums, solution_of
+from latentsp.algorithms.exact.recursion import Recursion, Sums, UnrolledThrough
 from latentsp.core import loops
 from latentsp.core.arrays import SKIP_PADDING, add_at, resize, rows_at, set_at, take
 from latentsp.core.axes import PerLane, PerNode, PerState, Scalar
@@ -286,20 +285,6 @@ def _backtrack(data: tuple[Cliques, Array, Scalar | None], noise: PerState) -> t
     return labels, Sums(terms, ROUNDINGS * (sizes * cliques.additions.astype(sizes.dtype)).sum())
 
 
-class _UnrolledWithOneLane(Unrolled):
-    """Differentiates the beliefs under JAX's plain `vmap`.
-
-    `Unrolled` gets a solution's derivatives by automatic differentiation of `differentiable`.
-    The custom batching rules, which make lanes and slice a batch, have no reverse-mode derivative.
-    """
-
-    def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
-        def sum_out(cliques: Cliques, data: tuple) -> tuple[Sums, Array]:
-            return drop_lane(_sum_out(cliques, add_lane(data)))
-
-        return solution_of(problem.model, *_with_beliefs(problem.model, sum_out))
-
-
 @dataclass(frozen=True)
 class JunctionTree(Recursion):
     """Variable elimination. Under `vmap` it takes a large batch in slices, to bound its memory.
@@ -309,8 +294,16 @@ class JunctionTree(Recursion):
 
     @property
     def adjoint(self) -> Adjoint:
-        """How the solutions are differentiated."""
-        return _UnrolledWithOneLane()
+        """Differentiate the beliefs with one lane, under JAX's plain `vmap`.
+
+        The custom batching rules, which make lanes and slice a batch, have no reverse-mode
+        derivative.
+        """
+
+        def in_one_lane(cliques: Cliques, data: tuple) -> tuple[Sums, Array]:
+            return drop_lane(_sum_out(cliques, add_lane(data)))
+
+        return UnrolledThrough(lambda model: _with_beliefs(model, in_one_lane))
 
     def for_every_belief(self, model: Model) -> Model:
         """Copy a shared table to every factor, for a caller that wants each one's own beliefs."""

@@ -125,10 +125,19 @@ class ShrunkResult(NamedTuple):
         return solution._replace(converged=self.is_accurate).completed(model, self.shrinkage)
 
 
-def solution_of(model: Model, sums: Sums, beliefs: Scores) -> Solution:
-    """The solution of a model whose penalties are shrunk already, as they are for derivatives."""
-    no_shrinkage, mean_score = Shrinkage.none(model.temperature), _mean_score(model, beliefs)
-    return ShrunkResult(sums, beliefs, no_shrinkage, mean_score, jnp.array(True)).solution(model)
+@dataclass(frozen=True)
+class UnrolledThrough(Unrolled):
+    """Differentiates the beliefs through `sum_out`, for a recursion whose `solve` will not do."""
+
+    sum_out: Callable[[Model], tuple[Sums, Scores]]
+
+    def differentiable(self, algorithm: Algorithm, problem: Problem) -> Solution:
+        """The solution of a model whose penalties are shrunk already, as `Unrolled` leaves them."""
+        model = problem.model
+        sums, beliefs = self.sum_out(model)
+        no_shrinkage, mean_score = Shrinkage.none(model.temperature), _mean_score(model, beliefs)
+        result = ShrunkResult(sums, beliefs, no_shrinkage, mean_score, jnp.array(True))
+        return result.solution(model)
 
 
 @dataclass(frozen=True)
