@@ -46,7 +46,7 @@ import numpy as np
 from jax import Array
 
 from latentsp.core.arrays import resize
-from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, PerFactor, PerSlot
+from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, PerFactor
 from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, finite
 from latentsp.factors.constraints import AllowedTuples, Constraint
 from latentsp.factors.kernels import FactorByFactor, Kernel, SlotBySlot
@@ -231,14 +231,6 @@ class Factor:
         """A copy of this potential with another value in its array field."""
         structure = jax.tree.structure(self, is_leaf=lambda node: node is not self)
         return jax.tree.unflatten(structure, [array])
-
-    def _node_states(self, states: Array) -> PerSlot:
-        """The state of the node at each position, given the variables' (factors, arity) states.
-
-        A *node* is what a factor sends a message to. The two differ only for the tables of a region
-        graph, where a set of variables inside a factor is a node too, with their joint states.
-        """
-        return states
 
     def _table_of_entries(self, shape: Axes, count: int) -> np.ndarray:
         """An array of this shape that says which of the `count` entries each joint state takes."""

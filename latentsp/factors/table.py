@@ -169,7 +169,10 @@ class Table(Factor):
         return _flat_index(states, _strides(self.form.shape))
 
     def _node_states(self, states: Array) -> Array:
-        """The variables' (factors, arity) states, and then the state of each inner region."""
+        """The variables' (factors, arity) states, and then the state of each inner region.
+
+        An inner region is a set of variables inside a factor. Its states are their joint states.
+        """
         inner = (_flat_index(states, _child_strides(c, self.form.arity)) for c in self.form.regions)
         return jnp.column_stack([states, *inner])
 

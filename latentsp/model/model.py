@@ -25,6 +25,7 @@ from latentsp.core.numerics import accurate_sum, epsilon, sum_in_three_parts, su
 from latentsp.core.pytree import pytree
 from latentsp.core.semirings import MaxPlus, finite, peak
 from latentsp.factors.base import Factor
+from latentsp.factors.table import Table
 from latentsp.graphs.skeleton import Family, Skeleton
 from latentsp.model.counting import Counting
 from latentsp.model.evidence import as_mask, one_hot_scores
@@ -178,6 +179,7 @@ class Model:
         states = jnp.where(self.skeleton.is_variable, labels, 0)
         for family, kind, _ in self.factors:
             if family.form.regions:  # a factor's children are its variables, then inner regions
+                assert isinstance(kind, Table)  # a region graph's factors are all written out
                 of_variables = take(states, family.children[:, : family.form.arity])
                 states = set_at(states, family.children, kind._node_states(of_variables))
         return states

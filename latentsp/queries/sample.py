@@ -6,8 +6,6 @@ best score is 0. A *penalty* is a huge finite negative score. The evidence may b
 bound the fraction of the variables that are in each state.
 """
 
-import operator
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -197,7 +195,7 @@ def k_best(
         raise ValueError(f"k must be a positive integer; got {k!r}")
     settings = check_settings(graph, temperature=1.0, counting=None, solver=DEFAULT_SOLVER)
     # Arguments may be traced, and shapes are not, so k is passed as the length of an array.
-    ranks = np.arange(operator.index(k), dtype=np.int32)
+    ranks = np.arange(k, dtype=np.int32)
     result = run_query(_k_best, graph, potentials, evidence, settings, ranks)
     report(result.status, "k_best")
     return result

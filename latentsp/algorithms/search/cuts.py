@@ -84,7 +84,6 @@ class BinaryChoice(NamedTuple):
         the relative `precision`, the residual network is solved again in finer units.
         """
         residual, source = self._capacities(), len(self.unary_costs)
-        # The gap limits what any edge has yet to carry. Before the first cut, it is only a guess.
         costs = np.append(self.pair_costs, self.unary_costs)
         # The gap limits what any edge has yet to carry. Before the first cut it is a guess, a few
         # times the largest finite cost. A larger guess would make the first units coarser.
