@@ -82,6 +82,15 @@ def test_on_a_loop_the_bounds_hold_and_a_warm_start_keeps_its_multipliers():
         assert again.sweeps <= max(result.sweeps // 2, 5)
 
 
+def test_a_round_whose_step_is_rejected_counts_its_sweeps():
+    """A round on a chain is one sweep, and edges this strong make the first step overshoot."""
+    potentials = {"unary": np.tile([0, 1.0], (8, 1)), "edges": 4 * np.eye(2)}
+    shares = lsp.Shares(at_most=[1, 0.3])
+    with pytest.warns(lsp.StatusWarning):
+        result = lsp.infer(lsp.chain(8, 2), potentials, shares, solver=lsp.Solver(max_sweeps=4))
+    assert result.status == lsp.Status.NOT_CONVERGED and result.sweeps == 4
+
+
 def test_marginals_follow_the_multipliers_in_their_derivative(float64):
     (model, bounds), direction = drawn(oracles.path, 1), oracles.path(2).potentials
 

@@ -197,7 +197,7 @@ class Bounded(Algorithm):
     ) -> _MultiplierRound:
         """Try the trial multipliers, and choose those and the temperature for the next round."""
         model, bounds, temperature = problem.model, problem.bounds, last.trial_temperature
-        point, solution, memory, is_kept = self._try_multipliers(problem, last)
+        point, solution, memory = self._try_multipliers(problem, last)
         residual, is_first = point.residual(bounds), last.number == 0
         # The residual is the most by which a share misses its target. Rounding keeps it from 0, so
         # a tolerance below 30 times the floats' spacing is raised to that.
@@ -219,8 +219,6 @@ class Bounded(Algorithm):
         is_done = is_met & (temperature <= last_stage)
         is_done &= solution.converged | bool(problem.solver.unroll)  # fixed sweeps will do
         value = jnp.where(_is_infeasible(model, bounds, point.nu), -jnp.inf, solution.value)
-        # The sweeps of kept rounds add up. A rejected round has left the earlier sum in `solution`.
-        sweeps = last.solution.sweeps * is_kept.astype(jnp.int32) + solution.sweeps
         is_stuck = ~(value > -jnp.inf) | (memory.radius < MIN_RADIUS)
         # The same multipliers are tried again at a new temperature, or if only the sweeps lag.
         trial = jnp.where((next_temperature == temperature) & ~is_met, trial, point.nu)
@@ -230,17 +228,17 @@ class Bounded(Algorithm):
             trial_temperature=next_temperature,
             point=point,
             temperature=temperature,
-            solution=solution._replace(value=value, sweeps=sweeps),
+            solution=solution._replace(value=value),
             memory=memory,
             is_over=is_done | is_stuck,
         )
 
     def _try_multipliers(
         self, problem: Problem, last: _MultiplierRound
-    ) -> tuple[DualPoint, Solution, NewtonMemory, Scalar]:
+    ) -> tuple[DualPoint, Solution, NewtonMemory]:
         """Solve with the trial multipliers, and keep them if they lower the dual.
 
-        It gives the better point, its solution, the new memory, and whether the trial was kept.
+        It gives the better point, its solution, and the new memory.
         """
         bounds, temperature = problem.bounds, last.trial_temperature
         model = _adjusted(problem.model, bounds, last.trial, temperature)
@@ -252,8 +250,9 @@ class Bounded(Algorithm):
         is_kept = is_repeat | new.improves_on(last.point, bounds, temperature)
         memory = last.memory.after(last.point, new, temperature, is_kept)
         memory = select(is_repeat, NewtonMemory.fresh(last.memory.curvature_scale, new.nu), memory)
+        sweeps = last.solution.sweeps + solution.sweeps  # a rejected trial took its sweeps too
         point, solution = select(is_kept, (new, solution), (last.point, last.solution))
-        return point, solution, memory, is_kept
+        return point, solution._replace(sweeps=sweeps), memory
 
     def lagrangian(self, model: Model, solution: Solution) -> Scalar:
         """A function that, with the solution held fixed, has the value's gradient in the model."""
