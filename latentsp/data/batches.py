@@ -98,14 +98,14 @@ def map_batches(function: Callable[..., Any], data: Dataset, *trees: Any) -> tup
     )
 
 
-def with_batches(
-    data: Dataset, batches: tuple[tuple, ...], common: Callable = lambda x: x
+def replace_batches(
+    function: Callable[..., Any], data: Dataset, *trees: Any, common: Callable = lambda x: x
 ) -> Dataset:
-    """The data set with other batches, which are nested as `map_batches` returns them.
+    """The data set with each batch replaced by the result of `function`, as in `map_batches`.
 
     `common` is applied to the parts that have no axis of examples: graphs, their sizes and bounds.
     """
-    pairs = zip(data.buckets, batches, strict=True)
+    pairs = zip(data.buckets, map_batches(function, data, *trees), strict=True)
     buckets = (
         replace(bucket, graphs=common(bucket.graphs), sizes=common(bucket.sizes), batches=new)
         for bucket, new in pairs

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentsp.core.containers import by_position
 from latentsp.core.pytree import signature
-from latentsp.data.batches import Dataset, ModelInputs, map_batches, with_batches
+from latentsp.data.batches import Dataset, ModelInputs, replace_batches
 from latentsp.data.dataset import (
     check_lengths,
     check_weights,
@@ -63,7 +63,7 @@ class Chunked:
         # that id, an example gets the keys that it would get if all were in memory. The ids are
         # held by the data set's batches, which are its stacks of examples.
         indices = np.array(filled, np.int32)
-        return with_batches(data, map_batches(lambda _, x: replace(x, ids=indices[x.ids]), data))
+        return replace_batches(lambda _, x: replace(x, ids=indices[x.ids]), data)
 
     def plan(self, bytes_needed: Callable[[Dataset], int]) -> list[int]:
         """The number of examples in a chunk, for each shape of example.

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from latentsp.core.arrays import is_concrete
 from latentsp.core.axes import HostOrDevice
-from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
+from latentsp.data.batches import Batch, Bucket, Dataset, replace_batches
 
 AXIS = "data"  # the name of the mesh's axis over which examples are spread
 Tree = TypeVar("Tree")  # any pytree of arrays
@@ -98,7 +98,7 @@ def shard_dataset(data: Dataset, mesh: Mesh | None) -> Dataset:
         return replace(sharded, weights=sharded.weights * is_real.astype(sharded.weights.dtype))
 
     # The lambda is applied to the parts with no axis of examples, such as the graphs.
-    return with_batches(data, map_batches(shard_batch, data), lambda x: replicate(x, mesh))
+    return replace_batches(shard_batch, data, common=lambda x: replicate(x, mesh))
 
 
 def spread(function: Callable, mesh: Mesh | None, data: Dataset) -> Callable:
@@ -110,7 +110,7 @@ def spread(function: Callable, mesh: Mesh | None, data: Dataset) -> Callable:
     if mesh is None:
         return function
     # The data set's tree, with a partition spec in place of each batch and of each shared part.
-    layout = with_batches(data, map_batches(lambda *_: P(AXIS), data), lambda _: P())
+    layout = replace_batches(lambda *_: P(AXIS), data, common=lambda _: P())
     return jax.shard_map(
         function,
         mesh=mesh,

@@ -15,6 +15,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from latentsp.algorithms.solver import Solver
+from latentsp.core.arrays import is_random_key
 from latentsp.data.batches import Batch, Bucket, Dataset
 from latentsp.data.sparse import SparseRows
 from latentsp.factors.banded import Potts, TruncatedLinear
@@ -108,7 +109,7 @@ class Writer:
             except TypeError as error:
                 raise TypeError(f"cannot save {place}, a {name}: {error}") from None
             return {"value": codec, "parts": [child(part, i) for i, part in enumerate(parts)]}
-        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_random_key(value):
             impl = str(jax.random.key_impl(value))
             return {"key": child(jax.random.key_data(value), 0), "impl": impl}
         if isinstance(value, jax.Array | np.ndarray | np.generic) and value.dtype.names is None:

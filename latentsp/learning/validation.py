@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from latentsp.core.arrays import as_array
 from latentsp.data import sharding
-from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
+from latentsp.data.batches import Batch, Bucket, Dataset, replace_batches
 from latentsp.data.statistics import Statistics
 from latentsp.learning.evaluation.objective import Request
 from latentsp.learning.evaluation.sources import InMemory
@@ -25,7 +25,7 @@ def _first_examples(data: Dataset, count: int) -> Dataset:
     def masked(_: Bucket, batch: Batch) -> Batch:
         return replace(batch, weights=np.where(np.asarray(batch.ids) < count, batch.weights, 0))
 
-    return with_batches(data, map_batches(masked, data))
+    return replace_batches(masked, data)
 
 
 class HeldOut:

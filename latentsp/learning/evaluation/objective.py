@@ -28,7 +28,7 @@ from latentsp.core.axes import HostOrDevice
 from latentsp.core.pytree import pytree, static
 from latentsp.core.status import Status, flag, worst
 from latentsp.data import microbatches, minibatch, sharding
-from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, with_batches
+from latentsp.data.batches import Batch, Bucket, Dataset, map_batches, replace_batches
 from latentsp.data.mapping import ModelFunction
 from latentsp.data.statistics import Statistics
 from latentsp.learning.criteria.base import Criterion, Effort, Example, ExampleLoss, MessagePair
@@ -256,7 +256,7 @@ class Objective:
 
         rows = map_batches(rows_of_next_batch, data)
         store = map_batches(take_messages, data, store, rows)
-        return with_batches(data, map_batches(take, data, rows)), store, rows
+        return replace_batches(take, data, rows), store, rows
 
     def zero_store(self, data: Dataset) -> Store:
         """Zero messages for every example, for a cold start."""
