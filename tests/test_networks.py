@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracles import approx
+from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
 import latentsp as lsp
@@ -212,3 +213,10 @@ def test_errors_name_their_cause():
             call()
     with pytest.warns(lsp.StatusWarning, match="max_steps"):
         BayesianNetwork(LAWN, max_steps=1).fit(frame.mask(np.eye(200, 4) > 0))
+
+
+def test_edges_from_an_iterator_serve_every_fit():
+    frame = pd.DataFrame({"rain": [True, True, False], "lawn": ["wet", "wet", "dry"]})
+    net = BayesianNetwork(zip(["rain"], ["lawn"], strict=True)).fit(frame)
+    for fitted in (clone(net).fit(frame), net.fit(frame)):
+        assert fitted.parents_ == {"rain": (), "lawn": ("rain",)}

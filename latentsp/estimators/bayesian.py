@@ -6,7 +6,7 @@ conditional probability table.
 """
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -111,6 +111,8 @@ class BayesianNetwork(BaseEstimator):
 
     def _structure(self, frame: Frame) -> Network:
         """The network's variables, states and parents, with placeholder tables of ones."""
+        if isinstance(self.edges, Iterator):  # such as a zip, which the next fit would find empty
+            self.edges = list(self.edges)
         parents, states = _read_edges(by_position(self.edges)), self._hidden_states()
         if unused := [name for name in states if name not in parents]:
             raise ValueError(f"the hidden variable {unused[0]!r} is in no edge")
