@@ -76,7 +76,7 @@ def test_structured_factors_and_complete_labels_are_read_as_the_solver_finds_the
     assert_trees_close(ours[1], solved[1], 2e-3)
 
 
-def test_a_union_spends_no_seat_on_padding():
+def test_a_union_passes_no_message_for_padding():
     stack = jax.tree.map(lambda *x: np.stack(x), *lsp.pad_graphs(rings([5, 40, 6, 9])))
     ids = np.array([0, 2, 2, 3, 1])
     union = disjoint_union(stack.skeleton, ids, 3)

@@ -121,3 +121,36 @@ def test_misfitting_structured_potentials_are_named():
         lsp.infer(lsp.chain(3, 2), {"edges": lsp.TruncatedLinear(1.0, 1.5)})
     with pytest.raises(ValueError, match="does not fit factors of arity 3"):
         lsp.infer(lsp.factor_graph([2] * 3, {"t": [(0, 1, 2)]}), {"t": lsp.Potts(1.0)})
+
+
+@pytest.mark.parametrize("states", [1, 2, 5, 40])
+def test_what_training_reads_off_a_potts_factor_is_what_enumeration_gives(states):
+    rng, count = np.random.default_rng(states), 400
+    temperature = rng.choice([0.01, 0.3, 1, 5], (1, count))
+    scale = rng.choice([0.1, 3, 100], count)
+    incoming = (rng.normal(size=(2, states, 2, count)) * scale).round()  # rounding makes ties
+    incoming[rng.random(incoming.shape) < 0.2] = -np.inf
+    weight = np.where(rng.random(count) < 0.1, -np.inf, (rng.normal(size=count) * scale).round())
+    entries = np.stack([weight, np.zeros(count)])[:, None]
+    read = jax.jit(lsp.Potts(weight)._read)
+    totals, beliefs, marginals = jax.device_get(read(temperature, entries, incoming))
+
+    same = np.eye(states, dtype=bool)[:, :, None, None]
+    joint = incoming[0][:, None] + incoming[1][None] + np.where(same, *entries)
+    expected = temperature * special.logsumexp(joint / temperature, (0, 1))
+    p = np.exp((joint - np.where(expected > -np.inf, expected, 0)) / temperature)
+    np.testing.assert_allclose(totals, expected, rtol=1e-6, atol=1e-5)
+    # Rounding in a score of 300 is 3e-5, and the temperature divides it.
+    tolerance = 1e-5 + 1e-6 * scale / temperature
+    assert (abs(beliefs - np.stack([p * same, p * ~same]).sum((1, 2))) < tolerance).all()
+    assert (abs(np.stack(marginals) - np.stack([p.sum(1), p.sum(0)])) < tolerance).all()
+
+    # At temperature 0 ties may be split in any way, if it is one distribution over the best pairs.
+    totals, beliefs, marginals = jax.device_get(read(0 * temperature, entries, incoming))
+    best = joint.max((0, 1))
+    np.testing.assert_allclose(totals, best, atol=1e-5)
+    parts = (beliefs, entries), *zip(marginals, incoming, strict=True)
+    mean_score = sum((part * np.where(part > 1e-6, x, 0)).sum(0) for part, x in parts)
+    np.testing.assert_allclose(mean_score, np.where(best > -np.inf, best, 0), atol=1e-3)
+    for part, _ in parts:
+        np.testing.assert_allclose(part.sum(0), best > -np.inf, atol=1e-5)

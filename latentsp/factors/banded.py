@@ -21,9 +21,16 @@ from latentsp.core import loops
 from latentsp.core.arrays import at_step, namespace
 from latentsp.core.axes import Axes, Entries, HostOrDevice, Incoming, OfSlots, Scalar
 from latentsp.core.lanes import any_in_batch
-from latentsp.core.numerics import largest
+from latentsp.core.numerics import largest, over_first
 from latentsp.core.pytree import pytree, static
-from latentsp.core.semirings import LogDomain, MaxPlus, Semiring, shifted, through_weights
+from latentsp.core.semirings import (
+    LogDomain,
+    MaxPlus,
+    Semiring,
+    shifted,
+    softmax_over_first,
+    through_weights,
+)
 from latentsp.factors.base import Factor
 from latentsp.factors.kernels import Kernel
 from latentsp.graphs.skeleton import Form, Port
@@ -179,6 +186,42 @@ class Potts(_ByDistance):
 
     def _multiples(self) -> np.ndarray:
         return np.array([1, 0])
+
+    def _read(
+        self, temperature: Array, entries: Array, incoming: Array
+    ) -> tuple[Array, Array, Array | tuple[Array, ...]]:
+        """Each factor's soft maximum, its entries' beliefs, and its marginal at each end.
+
+        The base class differentiates the soft maximum, which takes far more time and memory. Here
+        one softmax chooses the first end's state, and whether the second end agrees with it. Every
+        array ends in the axes (lanes, factors).
+        """
+        first, second = incoming
+        # If the ends differ, the second has its own distribution p with the first's state taken
+        # out. Taking out the likeliest state could leave only rounding, so that case has its own p.
+        p, total = softmax_over_first(second, temperature)
+        states = np.arange(len(p), dtype=p.dtype)[:, None, None]
+        is_highest = second == over_first(lax.max, second)[None]
+        is_best = states == over_first(lax.max, jnp.where(is_highest, states, 0))[None]
+        p_of_rest, total_of_rest = softmax_over_first(
+            jnp.where(is_best, -jnp.inf, second), temperature
+        )
+        others = jnp.where(
+            is_best, total_of_rest[None], total[None] + temperature[None] * jnp.log1p(-p)
+        )
+
+        scores = [first + second + entries[:1], first + others + entries[1:]]
+        choices, totals = softmax_over_first(jnp.concatenate(scores), temperature)
+        agrees, differs = jnp.split(choices, 2)
+
+        def all_states(x: Array) -> Array:
+            return over_first(lax.add, x)[None]
+
+        renormalised = jnp.where(is_best, 0, differs / (1 - p))
+        second_differs = p * (all_states(renormalised) - renormalised)
+        second_differs += p_of_rest * all_states(jnp.where(is_best, differs, 0))
+        beliefs = jnp.concatenate([all_states(agrees), all_states(differs)])
+        return totals, beliefs, (agrees + differs, agrees + second_differs)
 
 
 @pytree
