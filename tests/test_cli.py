@@ -118,6 +118,7 @@ def outcome(process):
 # Ctrl-C arrives as the package starts to import JAX.
 IMPORTING = """
 import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 def hook(event, arguments):
     if event == "import" and arguments[0] == "jax":
         signal.raise_signal(signal.SIGINT)
