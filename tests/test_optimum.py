@@ -161,6 +161,22 @@ def test_low_temperatures_do_as_well_as_cooling_by_hand(counting):
             assert fit.objective[-1] == approx(by_hand.objective[-1], rel=0.005)
 
 
+@pytest.mark.filterwarnings("ignore::latentsp.StatusWarning")
+def test_strongly_coupled_svms_reach_one_optimum_with_either_counting():
+    """At temperature 0 with all labels known, the two minimise the same convex objective."""
+    stripes = np.tile(np.arange(20) // 4, (6, 10))
+    intensity = stripes - 2 + np.random.default_rng(0).uniform(-2, 2, stripes.shape)
+    inputs = np.stack([intensity, np.ones_like(intensity)], -1)
+    data = lsp.dataset(lsp.grid((10, 20), 5), inputs, stripes)
+    options = {"temperature": 0.0, "task_loss": "hamming", "regularization": 0.1}
+    trw, uniform = (
+        lsp.train(segmenter, zeros(2, 5), data, counting=counting, **options)
+        for counting in ("trw", "uniform")
+    )
+    assert uniform.status == lsp.Status.OK
+    assert trw.objective[-1] == approx(uniform.objective[-1], rel=0.01)
+
+
 @pytest.mark.filterwarnings("ignore:train. did not converge")
 def test_a_run_stopped_while_it_cools_reports_the_true_objective_and_resumes_exactly():
     data, options = grid_data(hidden=0.6), {"task_loss": "hamming", "temperature": 0.05}

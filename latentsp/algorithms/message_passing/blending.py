@@ -119,7 +119,9 @@ def _as_one_model(
     return model, solver
 
 
-def _initial_state(model: Model, lam: Stored, lanes: int, graphs: int) -> _BlendingState:
+def _initial_state(
+    model: Model, lam: Stored, step_size: PerLane, lanes: int, graphs: int
+) -> _BlendingState:
     """The state before any sweep. Its residual is infinite, so at least one block runs."""
     # `arrays` are the nodes' scores and then each family's. A table that all the factors share has
     # one row of gradient for each graph.
@@ -127,7 +129,8 @@ def _initial_state(model: Model, lam: Stored, lanes: int, graphs: int) -> _Blend
     infinity = jnp.full((lam.shape[-1], graphs), jnp.inf, lam.dtype)
     value = infinity[:lanes]
     unmeasured = Difference(value, tuple(jnp.zeros(x, lam.dtype) for x in shapes), infinity)
-    return _BlendingState(jnp.int32(0), lam, jnp.ones_like(infinity[:, 0]), unmeasured)
+    step_size = jnp.broadcast_to(step_size, len(infinity)).astype(lam.dtype)
+    return _BlendingState(jnp.int32(0), lam, step_size, unmeasured)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -172,7 +175,10 @@ def _blend(
         has_sweeps = state.sweeps < max_sweeps
         return any_in_batch(has_sweeps & (state.difference.residual > solver.tolerance[:, None]))
 
-    first = _initial_state(model, lam, lanes, graphs)
+    # The optimizer asks for many sweeps when the messages are slow to converge. Oscillation may be
+    # the cause, and undamped sweeps would renew it in every evaluation, so these start damped.
+    starts_damped = ~plan.is_convex & (max_sweeps > SHORTEST_BLOCK)
+    first = _initial_state(model, lam, jnp.where(starts_damped, damping.factor, 1), lanes, graphs)
     # Inside a caller's `shard_map`, `like=` says over which devices the carry varies.
     _, lam, _, difference = loops.while_loop(is_unfinished, block, first, like=problems)
     # An example's residual is the larger of its two problems'.

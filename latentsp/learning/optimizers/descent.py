@@ -223,8 +223,10 @@ class Descent:
         # A stage multiplies the temperature by COOLING. A colder objective is more curved, so the
         # inverse curvature shrinks too.
         curvature_scale = jnp.where(is_trial, 1, old.trust * jnp.where(has_cooled, COOLING**0.5, 1))
-        # If a search fails while the messages lag, later trials take twice the sweeps.
-        effort = jnp.where(search_failed & ~result.was_settled, 2 * old.effort, old.effort)
+        # If a search fails while the messages lag, later trials take twice the sweeps. So they do
+        # if a stage of cooling ends that way, since colder messages would fall further behind.
+        needs_more_sweeps = (search_failed | has_cooled) & ~result.was_settled
+        effort = jnp.where(needs_more_sweeps, 2 * old.effort, old.effort)
         # If the messages had converged and the curvature was already discarded (`trust` is 0),
         # another search would fail in the same way.
         is_hopeless = result.was_settled & (old.trust == 0)
