@@ -175,8 +175,8 @@ def _blend(
         has_sweeps = state.sweeps < max_sweeps
         return any_in_batch(has_sweeps & (state.difference.residual > solver.tolerance[:, None]))
 
-    # The optimizer asks for many sweeps when the messages are slow to converge. Oscillation may be
-    # the cause, and undamped sweeps would renew it in every evaluation, so these start damped.
+    # Many sweeps are asked for when the messages are slow to converge, as when they oscillate.
+    # Step sizes are not kept between calls, so an undamped start would renew the oscillation.
     starts_damped = ~plan.is_convex & (max_sweeps > SHORTEST_BLOCK)
     first = _initial_state(model, lam, jnp.where(starts_damped, damping.factor, 1), lanes, graphs)
     # Inside a caller's `shard_map`, `like=` says over which devices the carry varies.

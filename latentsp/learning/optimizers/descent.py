@@ -223,8 +223,8 @@ class Descent:
         # A stage multiplies the temperature by COOLING. A colder objective is more curved, so the
         # inverse curvature shrinks too.
         curvature_scale = jnp.where(is_trial, 1, old.trust * jnp.where(has_cooled, COOLING**0.5, 1))
-        # If a search fails while the messages lag, later trials take twice the sweeps. So they do
-        # if a stage of cooling ends that way, since colder messages would fall further behind.
+        # While the messages lag, a failed search doubles the sweeps of later trials. A drop in
+        # temperature does too, since colder messages would fall further behind.
         needs_more_sweeps = (search_failed | has_cooled) & ~result.was_settled
         effort = jnp.where(needs_more_sweeps, 2 * old.effort, old.effort)
         # If the messages had converged and the curvature was already discarded (`trust` is 0),
