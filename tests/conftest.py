@@ -17,6 +17,8 @@ if version("jaxlib").startswith("0.10."):
     FLAGS.append("--xla_llvm_disable_expensive_passes=true")
 if "LATENTSP_DEFAULT_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+# JAX would reserve most of a GPU's memory for the first worker, and leave too little for the rest.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

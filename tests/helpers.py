@@ -67,10 +67,16 @@ def grid_data(count=6, hidden=0.3, seed=0):
     return lsp.dataset(lsp.grid((3, 3), 3), *noisy_examples([9] * count, hidden, seed))
 
 
+def cpu_mesh(devices):
+    """conftest.py splits the CPU into four devices, so this works beside a single GPU too."""
+    return jax.make_mesh((devices,), ("data",), devices=jax.devices("cpu")[:devices])
+
+
 def run_script(body, devices=4):
-    """Start Python on `body`, with latentsp, NumPy, JAX and these helpers imported."""
+    """Start Python on `body` and CPU devices, with latentsp, NumPy, JAX and these helpers."""
     flags = os.environ["XLA_FLAGS"].replace("device_count=4", f"device_count={devices}")
-    environment = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": str(Path(__file__).parent)}
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
     return subprocess.Popen(
         [sys.executable, "-c", f"from helpers import *\n{body}"], env=environment
     )

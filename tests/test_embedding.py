@@ -11,7 +11,7 @@ import optax
 import oracles
 import pytest
 from flax.core import FrozenDict
-from helpers import chain_data, graph_of, noisy_examples, padded_potentials, tagger, zeros
+from helpers import chain_data, cpu_mesh, graph_of, noisy_examples, padded_potentials, tagger, zeros
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracles import approx
@@ -151,7 +151,7 @@ def batch_loss(table, unaries, labels, masks):
 
 
 def test_losses_run_on_explicit_meshes_and_inside_shard_map():
-    rng, mesh = np.random.default_rng(0), jax.make_mesh((4,), ("data",))
+    rng, mesh = np.random.default_rng(0), cpu_mesh(4)
     batch = rng.normal(size=(4, 4, 2)), rng.integers(-1, 2, (4, 4)), rng.random((4, 4)) < 0.8
     table, sharded = np.eye(2), jax.device_put(batch, NamedSharding(mesh, P("data")))
     by_hand = jax.shard_map(
@@ -166,7 +166,7 @@ def test_losses_run_on_explicit_meshes_and_inside_shard_map():
 
 
 def test_training_takes_its_mesh_under_set_mesh():
-    mesh, options = jax.make_mesh((4,), ("data",)), {"optimizer": optax.sgd(0.1), "max_steps": 2}
+    mesh, options = cpu_mesh(4), {"optimizer": optax.sgd(0.1), "max_steps": 2}
     data = chain_data([4] * 6)
     plain = lsp.train(tagger, zeros(), data, **options)
     with jax.set_mesh(mesh):

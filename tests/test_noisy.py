@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import noisy_examples, zeros
+from helpers import cpu_mesh, noisy_examples, zeros
 from oracles import LinearChains, approx, assert_trees_close
 
 import latentsp as lsp
@@ -88,7 +88,7 @@ def test_a_flat_objective_is_ok_only_near_the_optimum(rate, is_ok, standard_prom
 
 def test_minibatches_give_the_same_run_under_jit_and_on_four_devices():
     x, options = RAW_FEATURES["offset"][0], {"batch_size": 24, "max_steps": 2000}
-    data, mesh = lsp.dataset(GRAPH, x, Y), jax.make_mesh((4,), ("data",))
+    data, mesh = lsp.dataset(GRAPH, x, Y), cpu_mesh(4)
     traced = jax.jit(lambda start: lsp.train(biased, start, data, **options))(START)
     spread = lsp.train(biased, START, data, mesh=mesh, **options)
     np.testing.assert_allclose(traced.objective[:20], spread.objective[:20], rtol=0.01)

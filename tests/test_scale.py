@@ -7,7 +7,16 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import chain_data, grid_data, noisy_examples, run_script, segmenter, tagger, zeros
+from helpers import (
+    chain_data,
+    cpu_mesh,
+    grid_data,
+    noisy_examples,
+    run_script,
+    segmenter,
+    tagger,
+    zeros,
+)
 from oracles import assert_trees_close
 
 import latentsp as lsp
@@ -18,15 +27,11 @@ from latentsp.learning.preparation import prepare
 SGD = optax.sgd(0.02)
 
 
-def mesh(devices):
-    return jax.make_mesh((devices,), ("data",), devices=jax.devices()[:devices])
-
-
 def test_four_devices_give_one_devices_result_on_ragged_data():
     data = chain_data()
-    alone, spread = (lsp.train(tagger, zeros(), data, mesh=m) for m in (None, mesh(4)))
+    alone, spread = (lsp.train(tagger, zeros(), data, mesh=m) for m in (None, cpu_mesh(4)))
     assert_trees_close(spread.params, alone.params, 2e-3)
-    together = lsp.predict_marginals(tagger, alone.params, data, mesh=mesh(4))
+    together = lsp.predict_marginals(tagger, alone.params, data, mesh=cpu_mesh(4))
     np.testing.assert_allclose(
         np.concatenate(together),
         np.concatenate(lsp.predict_marginals(tagger, alone.params, data)),
@@ -41,11 +46,12 @@ def test_minibatches_and_messages_resume_on_another_number_of_devices(tmp_path):
     )
     options["counting"] = "trw"
     lsp.save(
-        tmp_path / "run", lsp.train(segmenter, zeros(), data, max_steps=6, mesh=mesh(4), **options)
+        tmp_path / "run",
+        lsp.train(segmenter, zeros(), data, max_steps=6, mesh=cpu_mesh(4), **options),
     )
     half = lsp.load(tmp_path / "run")
     resumed = lsp.train(
-        segmenter, half.params, data, max_steps=6, state=half.state, mesh=mesh(3), **options
+        segmenter, half.params, data, max_steps=6, state=half.state, mesh=cpu_mesh(3), **options
     )
     assert_trees_close(
         resumed.params, lsp.train(segmenter, zeros(), data, max_steps=12, **options).params
@@ -53,13 +59,13 @@ def test_minibatches_and_messages_resume_on_another_number_of_devices(tmp_path):
 
 
 def test_the_single_step_takes_a_mesh_under_jit():
-    data, trainer = chain_data(), lsp.Trainer(tagger, optimizer=SGD, mesh=mesh(4))
+    data, trainer = chain_data(), lsp.Trainer(tagger, optimizer=SGD, mesh=cpu_mesh(4))
     params, _, _ = jax.jit(trainer.update)(zeros(), trainer.init(zeros(), data), data)
     assert_trees_close(params, lsp.train(tagger, zeros(), data, optimizer=SGD, max_steps=1).params)
 
 
 def test_only_the_objective_its_status_and_the_gradient_cross_devices():
-    trainer, data = lsp.Trainer(segmenter, counting="trw", mesh=mesh(4)), grid_data(hidden=0)
+    trainer, data = lsp.Trainer(segmenter, counting="trw", mesh=cpu_mesh(4)), grid_data(hidden=0)
     run = prepare(trainer, zeros(), data, None, None, 1)
     prepared = run.stepper, run.source, run.start
     program = jax.jit(loop.run, static_argnums=4).lower(*prepared, 1, 2).compile().as_text()

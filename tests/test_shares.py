@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from helpers import as_if_wide, graph_of, tagger, zeros
+from helpers import as_if_wide, cpu_mesh, graph_of, tagger, zeros
 from oracles import approx, assert_trees_close, dot, slope, within_shares
 
 import latentsp as lsp
@@ -189,7 +189,7 @@ def test_one_data_set_mixes_labels_and_resumes_on_a_mesh_in_minibatches(tmp_path
     options = {
         "batch_size": 4,
         "optimizer": optax.adam(0.1),
-        "mesh": jax.make_mesh((2,), ("data",)),
+        "mesh": cpu_mesh(2),
     }
     whole = lsp.train(tagger, zeros(), data, max_steps=20, **options)
     lsp.save(tmp_path / "half", lsp.train(tagger, zeros(), data, max_steps=10, **options))

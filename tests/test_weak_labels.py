@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import oracles
 import pytest
-from helpers import graph_of, noisy_examples, segmenter, tagger, zeros
+from helpers import cpu_mesh, graph_of, noisy_examples, segmenter, tagger, zeros
 from oracles import approx, assert_trees_close
 from scipy import optimize
 
@@ -111,7 +111,7 @@ def test_kinds_of_label_mix_and_shares_of_the_whole_data_set_equal_enumeration(t
     options = {
         "optimizer": optax.sgd(1.0),
         "regularization": 0,
-        "mesh": jax.make_mesh((2,), ("data",)),
+        "mesh": cpu_mesh(2),
     }
     fit = lsp.train(tagger, params, lsp.load(tmp_path / "data"), max_steps=1, **options)
     assert fit.objective[0] == approx(-best.fun, abs=1e-3)
