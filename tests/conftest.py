@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from latentsp.core import compiling
+
 pytest.register_assert_rewrite("suite")
 
 # Tiny models spend their time compiling, so ask for the quickest compiler that this JAX has.
@@ -17,6 +19,8 @@ if version("jaxlib").startswith("0.10."):
     FLAGS.append("--xla_llvm_disable_expensive_passes=true")
 if "LATENTSP_DEFAULT_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
+    # A call's own options outrank the flags, and the package's level takes twice as long.
+    compiling.QUICKEST_OPTIONS["xla_backend_optimization_level"] = 0
 # JAX would reserve most of a GPU's memory for the first worker, and leave too little for the rest.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_traceback_in_locations_limit", 0)
