@@ -4,8 +4,8 @@ Every model with a valid published partition function, with the default solver. 
 over a family of the marginals' mean total-variation error, the seconds of a compiled call, and how
 many converged. A dash in place of an error means no published marginals, or NaN from PGMax.
 PGMax runs 200 sweeps with damping 0.5, on the pairwise models with one state count and no evidence.
-On two of the DBN models, loopy belief propagation has several fixed points. A change of 0.02 in
-the scores can decide which one "bethe" reaches, and so whether its error is small or large.
+On two models of the family DBN, "bethe" (loopy belief propagation) has several fixed points. Noise
+in the scores with a standard deviation of 0.02 can decide which it reaches, and so its error.
 The second table compares `mini_buckets`, with its defaults, on the families with marginals.
 """
 

@@ -19,7 +19,8 @@ if version("jaxlib").startswith("0.10."):
     FLAGS.append("--xla_llvm_disable_expensive_passes=true")
 if "LATENTSP_DEFAULT_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
-    # A call's own options outrank the flags, and the package's level takes twice as long.
+    # The package compiles small calls at optimisation level 1, which overrides the flag for level 0
+    # above and takes twice as long.
     compiling.QUICKEST_OPTIONS["xla_backend_optimization_level"] = 0
 # JAX would reserve most of a GPU's memory for the first worker, and leave too little for the rest.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
