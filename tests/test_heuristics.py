@@ -37,7 +37,7 @@ def test_anderson_solves_slow_linear_iterations_and_keeps_lanes_apart():
         new -= curvatures * (new - target)
         gaps = curvatures * (new - target)
         restarts = jnp.array([False, True, False])
-        return new, anderson.update(history, new - x, curvatures * (new - x), gaps, restarts)
+        return new, anderson.update(history, new - x, gaps, jnp.ones(3, bool), restarts)
 
     x = np.zeros_like(target)
     history = anderson.init(x)
@@ -57,11 +57,35 @@ def test_anderson_keeps_within_its_memory():
 def test_anderson_waits_for_enough_moves():
     anderson, rng = Anderson(min_moves=3), np.random.default_rng(0)
     history, mismatches, helps = anderson.init(np.zeros((9, 1), np.float32)), 0, []
-    for move in np.float32(rng.normal(size=(3, 9, 1))):
+    for move in np.float32(rng.normal(size=(4, 9, 1))):
         mismatches = mismatches + move
-        history = anderson.update(history, move, move, mismatches, jnp.array([False]))
+        history = anderson.update(history, move, mismatches, jnp.array([True]), jnp.array([False]))
         helps.append(anderson.extrapolation(history)[1].item())
-    assert helps == [False, False, True]
+    assert helps == [False, False, False, True]  # the first move's change is unknown
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (16, 2, 1), (53, 3, 4)])
+def test_anderson_keeps_the_products_of_its_moves_and_changes(shape):
+    anderson, rng, lanes = Anderson(depth=3), np.random.default_rng(0), shape[-1]
+    moves, mismatches = np.float32(rng.normal(size=(2, 6, *shape)))
+    history, update = anderson.init(moves[0]), jax.jit(anderson.update)
+    for move, after in zip(moves, mismatches, strict=True):
+        history = update(history, move, after, np.ones(lanes, bool), np.zeros(lanes, bool))
+    columns = np.concatenate([np.diff(mismatches, axis=0)[-3:], mismatches[-1:]])
+    expected = np.einsum(
+        "iel,jel->ijl", *(x.reshape(len(x), -1, lanes) for x in (moves[3:], columns))
+    )
+    np.testing.assert_allclose(history.products, expected, atol=1e-4)
+
+
+def test_anderson_starts_only_if_plain_sweeps_are_slow():
+    rates = np.float32([0.5, 0.9, 1.2, np.nan])
+
+    def is_needed(anderson, sweeps):
+        return anderson.is_needed(sweeps, 1e-2, rates, 1e-4).tolist()
+
+    assert is_needed(Anderson(), 20) == [False, True, True, True]
+    assert not any(is_needed(Anderson(), 15)) and all(is_needed(Anderson(lookahead=0), 20))
 
 
 def test_damping_stops_an_oscillation_unless_it_is_turned_off():
@@ -69,7 +93,7 @@ def test_damping_stops_an_oscillation_unless_it_is_turned_off():
         x, step_size = 1.0, np.float32(1)
         for _ in range(40):
             new = x + float(step_size) * (-2 * x - x)  # a whole update lands twice as far away
-            may_oscillate = not damping.is_weakly_coupled(new**2, x**2)
+            may_oscillate = not damping.is_weakly_coupled(abs(new / x))
             x, step_size = new, damping.step_size(step_size, may_oscillate, abs(new) > abs(x))
         return abs(x)
 

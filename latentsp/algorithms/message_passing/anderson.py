@@ -11,6 +11,7 @@ the moves' span. Type II, which minimises their norm, stalls where the dual is n
 The last axis of every array holds the *lanes*, which are examples and never mix.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,16 +23,20 @@ from latentsp.core import loops
 from latentsp.core.axes import PerLane, Scalar
 from latentsp.core.numerics import summed
 
+DOT_PARTS = 16  # the parts into which `_dots` cuts a vector; few enough to be added without a loop
+
 
 class History(NamedTuple):
     """A ring buffer of the last few moves. Each is from one check of convergence to the next."""
 
-    moves: Array  # (depth, entries, lanes) of the messages
-    changes: Array  # (depth, entries, lanes) that each move made to the mismatches
+    moves: Array  # (depth, ..., lanes) of the messages
+    changes: Array  # (depth, ..., lanes) that each move made to the mismatches
+    mismatches: Array  # (..., lanes) the newest, from which the next change is measured
     # (depth, depth + 1, lanes) the dot product of each move with each change, and in the last
     # column with the newest mismatches. This is the augmented matrix of the equations to solve.
     products: Array
     is_valid: Array  # (depth, lanes) the places in the ring that hold a usable move
+    is_started: PerLane  # `mismatches` has been set
     added: Scalar  # the number of moves so far, including those that were overwritten
 
 
@@ -49,11 +54,16 @@ def _gauss_jordan(system: Array) -> Array:
 
 
 def _dots(rows: Array, vector: Array) -> Array:
-    """The (depth, lanes) dot products of (depth, entries, lanes) rows with one vector a lane."""
-    if vector.shape[-1] == 1:
-        return jnp.dot(rows[..., 0], vector[:, 0], precision="highest")[:, None]
-    # XLA writes a product out before it sums it. One row at a time, that stays in the cache.
-    return lax.map(lambda row: (row * vector).sum(0), rows)
+    """The (depth, lanes) dot products of (depth, ..., lanes) rows with one vector a lane.
+
+    On a CPU, XLA adds up a long dot product one term at a time, or writes all the terms out first.
+    Cutting the vectors into a few parts, and adding those elementwise, takes one vectorised pass.
+    """
+    length = len(vector) // DOT_PARTS
+    end, axes = DOT_PARTS * length, range(1, vector.ndim)
+    terms, left_over = rows[:, :end] * vector[None, :end], rows[:, end:] * vector[None, end:]
+    parts = terms.reshape(len(rows), DOT_PARTS, length, *vector.shape[1:])
+    return summed(parts)[:, 0].sum(axes) + left_over.sum(axes)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class Anderson:
             when the moves are nearly parallel, or are mostly rounding.
         max_entries: the most numbers in one example's history. A larger model gets a smaller depth.
         warm_up: the sweeps before any move is recorded. Weakly coupled models need no more.
+        lookahead: nor is a move recorded while plain sweeps look set to converge within this many
+            more, which is about what it takes to gather `min_moves`. 0 starts after `warm_up`.
         min_moves: the fewest moves to extrapolate from. With one, a failure that empties the
             history can be followed by the same failure again and again.
         max_growth: where the dual is not convex, an extrapolation has failed if it multiplied the
@@ -77,31 +89,45 @@ class Anderson:
     ridge: float = 0.03
     max_entries: int = 2**26
     warm_up: int = 20
+    lookahead: int = 10
     min_moves: int = 3
     max_growth: float = 1.5
 
-    def init(self, like: Array) -> History | None:
-        """An empty history for (entries, lanes) vectors, or None if not even one move fits.
+    def is_needed(
+        self, sweeps: Scalar, residual: PerLane, rate: PerLane, tolerance: PerLane
+    ) -> PerLane:
+        """Whether plain sweeps are too slow, if each multiplies the residual by `rate`."""
+        converges_soon = residual * rate**self.lookahead <= tolerance
+        return (sweeps >= self.warm_up) & ~converges_soon
 
-        Each move comes with its change, so it takes twice `entries` numbers.
+    def init(self, like: Array) -> History | None:
+        """An empty history for (..., lanes) vectors, or None if not even one move fits.
+
+        Each move comes with its change, so it takes the room of two vectors.
         """
-        entries, lanes = like.shape
+        entries, lanes = math.prod(like.shape[:-1]), like.shape[-1]
         if not (depth := min(self.depth, self.max_entries // (2 * entries))):
             return None
-        rows = jnp.zeros((depth, entries, lanes), like.dtype)
+        rows = jnp.zeros((depth, *like.shape), like.dtype)
         products = jnp.zeros((depth, depth + 1, lanes), like.dtype)
         none_valid = products[:, 0] > 0
-        return History(rows, rows, products, none_valid, jnp.int32(0))
+        return History(rows, rows, rows[0], products, none_valid, none_valid[0], jnp.int32(0))
 
     def update(
-        self, history: History, move: Array, change: Array, mismatches: Array, restarts: PerLane
+        self,
+        history: History,
+        move: Array,
+        mismatches: Array,
+        is_started: PerLane,
+        restarts: PerLane,
     ) -> History:
-        """Add the newest move of the messages, and the `change` that led to these `mismatches`.
+        """Add the newest move of the messages, which led to these `mismatches`.
 
-        The lanes in which `restarts` is set forget this move and all earlier ones.
+        A lane records nothing until `is_started` is set, and then at first only the mismatches. The
+        lanes in which `restarts` is set forget this move and all earlier ones.
         """
         depth = len(history.moves)
-        place = history.added % depth
+        place, change = history.added % depth, mismatches - history.mismatches
         moves, changes = (
             lax.dynamic_update_index_in_dim(ring, x, place, 0, allow_negative_indices=False)
             for ring, x in ((history.moves, move), (history.changes, change))
@@ -114,8 +140,10 @@ class Anderson:
         matrix = jnp.where(is_new[None], new_column[:, None], history.products[:, :-1])
         matrix = jnp.where(is_new[:, None], _dots(changes, move)[None], matrix)  # the new row
         products = jnp.concatenate([matrix, right_side[:, None]], 1)
-        is_valid = (history.is_valid | is_new) & ~restarts[None]
-        return History(moves, changes, products, is_valid, history.added + 1)
+        is_valid = (history.is_valid | is_new) & (history.is_started & ~restarts)[None]
+        return History(
+            moves, changes, mismatches, products, is_valid, is_started, history.added + 1
+        )
 
     def extrapolation(self, history: History) -> tuple[Array, PerLane]:
         """What to add to the newest messages, and the lanes in which that is not zero."""
@@ -131,5 +159,6 @@ class Anderson:
         has_enough = is_valid.sum(0) >= min(self.min_moves, len(is_valid))
         helps = has_enough & (descent > 0) & (descent < jnp.inf)
         weights = jnp.where(helps[None], -weights, 0)
-        step = sum(weight[None] * move for weight, move in zip(weights, history.moves, strict=True))
+        weights = lax.expand_dims(weights, range(1, history.moves.ndim - 1))
+        step = sum(weight * move for weight, move in zip(weights, history.moves, strict=True))
         return step, helps  # type: ignore[return-value]

@@ -23,7 +23,7 @@ class Damping:
         factor: the step size of a model that may oscillate, and what multiplies the step size after
             each overshoot. 1 turns that off.
         weak_rate: damping would only slow a weakly coupled model. A model counts as one while each
-            block multiplies the norm of its mismatches by less than this.
+            sweep multiplies the norm of its mismatches by less than this.
         max_overshoot: with tree-reweighted counting numbers, the factors of a node of high degree
             send a change in its belief back reversed and enlarged. If it is enlarged by more than
             this, that node takes a smaller step. On the Cora citation graph the sweeps diverge with
@@ -31,16 +31,16 @@ class Damping:
     """
 
     factor: float = 0.8
-    weak_rate: float = 0.33
+    weak_rate: float = 0.8
     max_overshoot: float = 3.6
 
     def node_step_sizes(self, overshoots: Array) -> Array:
         """A fixed step size for each node, by which the example's own is multiplied."""
         return 1 / jnp.maximum(overshoots / self.max_overshoot, 1)
 
-    def is_weakly_coupled(self, squares: PerLane, old_squares: PerLane) -> PerLane:
-        """`squares` sums the squared mismatches after a block, and `old_squares` before it."""
-        return squares < self.weak_rate**2 * old_squares
+    def is_weakly_coupled(self, rate: PerLane) -> PerLane:
+        """`rate` is what one sweep of the last block multiplied the norm of the mismatches by."""
+        return rate < self.weak_rate
 
     def step_size(self, old: PerLane, may_oscillate: PerLane, overshoots: PerLane) -> PerLane:
         """The step size for the next block. It never grows."""

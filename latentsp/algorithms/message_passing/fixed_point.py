@@ -75,7 +75,17 @@ class _Baseline(NamedTuple):
 
     value: PerLane  # at that block's temperature
     squared_mismatch: PerLane
-    mismatches: Array | None  # (entries, lanes), if they are needed for extrapolation
+
+
+class _Outcome(NamedTuple):
+    """What a block gave, before it is kept or undone."""
+
+    lam: Stored
+    measured: Measurements
+    sweeps: Scalar  # since the start, with this block's
+    rate: PerLane  # what each of its sweeps multiplied the norm of the mismatches by
+    is_usable: PerLane  # the lane is running, and nothing has underflowed
+    was_extrapolated: PerLane
 
 
 class _BlockState(NamedTuple):
@@ -112,9 +122,7 @@ def _initial_state(task: Task, lam: Stored, is_active: PerLane) -> _BlockState:
     # A lane that is not active counts as converged from the start, so no block changes it.
     point = FixedPoint(lam, log_beliefs, temperature, infinity, ~is_active, zeros.astype(jnp.int32))
     is_cold_start = lane_max(abs(finite(lam))) == 0  # every message is 0 or -inf
-    mismatches = jnp.zeros_like(_flat(lam[:-1]))  # the last row of `lam` is padding
-    history = task.heuristics.accelerator.init(mismatches) if mismatches.size else None
-    baseline = _Baseline(infinity, infinity, None if history is None else mismatches)
+    baseline, history = _Baseline(infinity, infinity), task.heuristics.accelerator.init(lam)
     # A cold start begins undamped, to see whether the model is weakly coupled.
     may_oscillate = ~(is_cold_start | plan.is_convex)
     step_size = task.heuristics.damping.step_size(zeros + 1, may_oscillate, overshoots=false)
@@ -146,7 +154,10 @@ def _block(task: Task, state: _BlockState) -> _BlockState:
     used_probabilities = arithmetic == Arithmetic.PROBABILITIES.value
     underflowed = used_probabilities & any_in_batch(is_running & measured.needs_logs)
     is_usable = is_running & ~underflowed
-    state = _kept_or_undone(task, state, lam, measured, sweeps, is_usable, was_extrapolated)
+    growth = jnp.sqrt(measured.squared_mismatch / state.baseline.squared_mismatch)
+    rate = growth ** (1 / length.astype(growth.dtype))
+    outcome = _Outcome(lam, measured, sweeps, rate, is_usable, was_extrapolated)
+    state = _kept_or_undone(task, state, outcome)
     is_dual_at_zero = is_closing & _was_cooled_towards_zero(task, state)
     value = state.point.value
     value = jnp.where(is_dual_at_zero, jnp.minimum(value, measured.value), value)
@@ -158,17 +169,10 @@ def _block(task: Task, state: _BlockState) -> _BlockState:
     )
 
 
-def _kept_or_undone(
-    task: Task,
-    state: _BlockState,
-    lam: Stored,
-    measured: Measurements,
-    sweeps: Scalar,
-    is_usable: PerLane,
-    was_extrapolated: PerLane,
-) -> _BlockState:
-    """The state after a block that gave `lam`. Only lanes that are `is_usable` can keep it."""
+def _kept_or_undone(task: Task, state: _BlockState, outcome: _Outcome) -> _BlockState:
+    """The state after a block. Only the lanes in which its outcome is usable can keep it."""
     plan, old, temperature = task.plan, state.point, state.stage.temperature
+    lam, measured, sweeps, rate, is_usable, was_extrapolated = outcome
     is_comparable = is_usable & (temperature == old.temperature) & (state.sweeps > 0)
     is_worse = is_comparable & _is_worse(task, state.baseline, measured, was_extrapolated)
     stage, converged = _cooled(task, state, measured, sweeps)
@@ -177,14 +181,14 @@ def _kept_or_undone(
     updates_overlap = plan.is_convex & (task.max_arity > 2)
     is_kept = is_usable & (converged | ~is_worse | ~(was_extrapolated | updates_overlap))
     overshoots = is_worse & ~was_extrapolated & (updates_overlap | ~plan.is_convex)
-    step_size = _next_step_size(task, state, measured, overshoots)
+    step_size = _next_step_size(task, state, rate, overshoots)
 
     # A convex dual bounds the value at any lower temperature too, so the least one seen is best.
     value = jnp.where(plan.is_convex, jnp.minimum(old.value, measured.value), measured.value)
     new = FixedPoint(lam, measured.log_beliefs, temperature, value, converged, old.sweeps)
-    mismatches = None if measured.mismatches is None else _flat(measured.mismatches)
-    baseline = _Baseline(measured.value, measured.squared_mismatch, mismatches)
-    history = _updated_history(task, state, lam, mismatches, restarts=is_worse | ~is_comparable)
+    baseline = _Baseline(measured.value, measured.squared_mismatch)
+    restarts = is_worse | ~is_comparable
+    history = _updated_history(task, state, outcome, is_kept, restarts, converged)
     point, baseline, stage = select(
         is_kept, (new, baseline, stage), (old, state.baseline, state.stage)
     )
@@ -211,15 +215,10 @@ def _is_worse(
     return jnp.where(task.plan.is_convex, has_risen, has_grown & ~has_gained)
 
 
-def _next_step_size(
-    task: Task, state: _BlockState, measured: Measurements, overshoots: PerLane
-) -> PerLane:
+def _next_step_size(task: Task, state: _BlockState, rate: PerLane, overshoots: PerLane) -> PerLane:
     """The step size stays at least 1 / `max_arity`, which averages the updates in one factor."""
     damping = task.heuristics.damping
-    is_weakly_coupled = damping.is_weakly_coupled(
-        measured.squared_mismatch, state.baseline.squared_mismatch
-    )
-    may_oscillate = ~(task.plan.is_convex | is_weakly_coupled)
+    may_oscillate = ~(task.plan.is_convex | damping.is_weakly_coupled(rate))
     step_size = damping.step_size(state.step_size, may_oscillate, overshoots)
     return jnp.maximum(step_size, 1 / task.max_arity)
 
@@ -260,31 +259,46 @@ def _extrapolated(
 
     def moved() -> tuple[Stored, PerLane]:
         step, is_moved = task.heuristics.accelerator.extrapolation(history)
-        step = step.reshape(-1, *lam.shape[1:])
-        return lam + jnp.pad(step, ((0, 1), (0, 0), (0, 0))), is_moved  # the last row stays 0
+        return lam + step, is_moved
 
     return loops.cond(any_in_batch(history.is_valid), moved, unchanged)
 
 
 def _updated_history(
-    task: Task, state: _BlockState, lam: Stored, mismatches: Array | None, restarts: PerLane
+    task: Task,
+    state: _BlockState,
+    outcome: _Outcome,
+    is_kept: PerLane,
+    restarts: PerLane,
+    converged: PerLane,
 ) -> History | None:
-    """Record how a block moved the messages and the mismatches, for later extrapolations."""
-    old_mismatches = state.baseline.mismatches
-    if state.history is None or mismatches is None or old_mismatches is None:
+    """Record how a block moved the messages and the mismatches, for later extrapolations.
+
+    That costs as much as a few sweeps, so a lane starts only once plain sweeps have proved slow.
+    """
+    accelerator, tolerance, measured = (
+        task.heuristics.accelerator,
+        task.solver.tolerance,
+        outcome.measured,
+    )
+    if state.history is None:
         return None
+    is_slow = accelerator.is_needed(outcome.sweeps, measured.residual, outcome.rate, tolerance)
+    may_start = is_kept & (state.stage.temperature > 0) & (tolerance > 0)
+    is_started = state.history.is_started | (may_start & is_slow)
 
     def with_this_block(history: History) -> History:
-        old, new = _flat(state.point.lam[:-1]), _flat(lam[:-1])
+        assert measured.mismatches is not None
+        old, new = state.point.lam, outcome.lam
         # Messages above `ordinary_limit` come from penalties such as -1e9, and swamp the others.
-        is_ordinary = jnp.maximum(abs(old), abs(new)) < task.plan.ordinary_limit[None]
+        is_ordinary = jnp.maximum(abs(old), abs(new)) < task.plan.ordinary_limit[None, None]
         move = jnp.where(is_ordinary, new - old, 0)
-        change = mismatches - old_mismatches
-        return task.heuristics.accelerator.update(history, move, change, mismatches, restarts)
+        # After a block that is undone, the next move starts from the earlier mismatches.
+        mismatches = select(is_kept, measured.mismatches, history.mismatches)
+        return accelerator.update(history, move, mismatches, is_started, restarts)
 
-    can_extrapolate = any_in_batch((state.stage.temperature > 0) & (task.solver.tolerance > 0))
-    is_due = state.sweeps >= task.heuristics.accelerator.warm_up
-    return loops.if_so(can_extrapolate & is_due, with_this_block, state.history)
+    is_wanted = any_in_batch(is_started & outcome.is_usable & ~converged)
+    return loops.if_so(is_wanted, with_this_block, state.history)
 
 
 def _block_length(task: Task, sweeps: Scalar) -> Scalar:
@@ -313,8 +327,3 @@ def _is_running(task: Task, state: _BlockState) -> PerLane:
 def _was_cooled_towards_zero(task: Task, state: _BlockState) -> PerLane:
     """Whether the model's temperature is 0, but the messages belong to a higher one."""
     return (task.plan.temperature == 0) & (state.point.temperature > 0)
-
-
-def _flat(x: Array) -> Array:
-    """Reshape to (entries, lanes)."""
-    return x.reshape(-1, x.shape[-1])

@@ -32,7 +32,7 @@ from latentsp.core import loops
 from latentsp.core.arrays import IN_BOUNDS, at_step
 from latentsp.core.axes import OfMembers, OfSlots, PerLane, Scalar, Stored
 from latentsp.core.lanes import any_in_batch, lane_max, lane_sum
-from latentsp.core.numerics import largest, quick_exp, summed
+from latentsp.core.numerics import largest, summed
 from latentsp.core.semirings import finite, float_limits, softmax
 
 T = TypeVar("T")
@@ -44,21 +44,20 @@ class Measurements(NamedTuple):
     log_beliefs: Array  # (steps, members, states, lanes)
     # (steps, 4, lanes) what the four properties below reduce, together so that one write stores it
     summaries: Array
-    mismatches: Array | None  # (steps, width, states, lanes), if they were asked for
+    mismatches: Stored | None  # in the order of the messages, if they were asked for
 
     @classmethod
     def zeros(cls, plan: Plan, lam: Stored, with_mismatches: bool = False) -> "Measurements":
         """Arrays for a pass to fill in."""
         log_beliefs = jnp.zeros((*plan.scores.shape[:2], *lam.shape[1:]), lam.dtype)
-        by_slot = *plan.counting_ratio.shape[:2], *lam.shape[1:]
-        mismatches = jnp.zeros(by_slot, lam.dtype) if with_mismatches else None
+        mismatches = jnp.zeros(lam.shape, lam.dtype) if with_mismatches else None
         summaries = jnp.zeros((plan.num_steps, 4, lam.shape[-1]), lam.dtype)
         return cls(log_beliefs, summaries, mismatches)
 
     def with_step(self, step: Scalar, rows: "Measurements") -> "Measurements":
         """These measurements, with one step's `rows` filled in."""
         return Measurements._make(
-            array if array is None or row is None else _with_rows(array, row, step)
+            array if array is None or row is None else _with_rows(array, row, step * len(row))
             for array, row in zip(self, rows, strict=True)
         )
 
@@ -209,8 +208,7 @@ def _measure_step(
     scores, c_node, c_factor = at_step(
         (plan.scores, plan.node_counting, plan.factor_counting), step
     )
-    log_beliefs = node_beliefs(plan, step, mus, lam, temperature)
-    beliefs = quick_exp(log_beliefs)
+    beliefs, log_beliefs = node_beliefs(plan, step, mus, lam, temperature)
     by_state = beliefs * (
         finite(scores) - (temperature[None] * c_node)[:, None] * finite(log_beliefs)
     )
@@ -236,7 +234,7 @@ def _measure_step(
         lane_max(minus_log_weights),
         lane_sum(summed(mismatches * mismatches)),
     )
-    return Measurements(log_beliefs[None], jnp.stack(summaries)[None], mismatches[None])
+    return Measurements(log_beliefs[None], jnp.stack(summaries)[None], mismatches)
 
 
 def _damped(plan: Plan, step: Scalar, step_size: PerLane, old: OfSlots, new: OfSlots) -> OfSlots:

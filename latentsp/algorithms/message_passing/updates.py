@@ -26,7 +26,15 @@ from latentsp.core.arrays import IN_BOUNDS, at_step, per_row, rows_at
 from latentsp.core.axes import OfMembers, OfSlots, PerLane, Scalar, Stored
 from latentsp.core.numerics import join_long_sum, largest, over_first, split_for_long_sum
 from latentsp.core.pytree import select
-from latentsp.core.semirings import LogDomain, MaxPlus, Probabilities, finite, log_softmax, peak
+from latentsp.core.semirings import (
+    LogDomain,
+    MaxPlus,
+    Probabilities,
+    finite,
+    log_softmax,
+    peak,
+    softmax,
+)
 from latentsp.factors.base import resize_states
 
 
@@ -86,8 +94,8 @@ def new_lambda(plan: Plan, step: Scalar, mus: OfSlots, totals: OfSlots) -> OfSlo
 
 def node_beliefs(
     plan: Plan, step: Scalar, mus: OfSlots, lam: OfSlots, temperature: PerLane
-) -> OfMembers:
-    """The logarithms of the beliefs b (Lemma 2), for the nodes of one step.
+) -> tuple[OfMembers, OfMembers]:
+    """The beliefs b (Lemma 2) and their logarithms, for the nodes of one step.
 
         b_r ∝ exp((θ_r − Σ_p λ_{r→p}) / (ε c_r))                if every c_r is positive
         b_r ∝ exp((θ_r + Σ_p μ_{p→r}) / (ε (c_r + Σ_p c_p)))    otherwise
@@ -98,7 +106,8 @@ def node_beliefs(
     minus_lam = jnp.where(jnp.minimum(lam, mus) > -jnp.inf, -finite(lam), -jnp.inf)
     c_node, c_total = at_step((plan.node_counting, plan.total_counting), step)
     messages, counting = select(plan.is_convex, (minus_lam, c_node), (mus, c_total))
-    return log_softmax(scores_plus(plan, step, messages), temperature[None] * counting)
+    scores, temperature = scores_plus(plan, step, messages), temperature[None] * counting
+    return softmax(scores, temperature)[0], log_softmax(scores, temperature)
 
 
 def mus_of_step(plan: Plan, options: SweepOptions, step: Scalar, lam: Stored) -> OfSlots:
