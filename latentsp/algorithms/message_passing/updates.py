@@ -14,6 +14,7 @@ together. A `Plan` holds the model's arrays with a row for each step, which `at_
 
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,7 +25,13 @@ from latentsp.algorithms.message_passing.plan import Plan, PortPlan, as_weights,
 from latentsp.core import loops
 from latentsp.core.arrays import IN_BOUNDS, at_step, per_row, rows_at
 from latentsp.core.axes import OfMembers, OfSlots, PerLane, Scalar, Stored
-from latentsp.core.numerics import join_long_sum, largest, over_first, split_for_long_sum
+from latentsp.core.numerics import (
+    MAX_UNROLLED,
+    join_long_sum,
+    largest,
+    over_first,
+    split_for_long_sum,
+)
 from latentsp.core.pytree import select
 from latentsp.core.semirings import (
     LogDomain,
@@ -36,6 +43,9 @@ from latentsp.core.semirings import (
     softmax,
 )
 from latentsp.factors.base import resize_states
+
+# Up to this many states × lanes, exp and log are up to 2.7 times quicker on a CPU when flattened.
+MAX_SHORT_ROW = 20
 
 
 class Arithmetic(enum.IntEnum):
@@ -181,17 +191,22 @@ def _mu_with_maxima(
     return port.contract(MaxPlus(), step, port.entries, port.inputs(step, others)) - shift
 
 
+def _has_short_rows(x: Array) -> bool:
+    """Whether each slot has so few states and lanes that XLA unrolls the loop over them."""
+    return math.prod(x.shape[1:]) <= (MAX_UNROLLED if x.shape[-1] == 1 else MAX_SHORT_ROW)
+
+
 def _mu_with_probabilities(
     port: PortPlan, step: Scalar, others: Array, options: SweepOptions
 ) -> OfSlots:
     """μ as ε c_p log Σ exp(θ_p / (ε c_p)) · exp(Σ λ / (ε c_p)). The plan holds the first exp."""
 
     def elementwise(function: Callable[[Array], Array], x: Array) -> Array:
-        # With few lanes, exp and log vectorise only as kernels of their own, over a flat array. A
+        # On short rows, exp and log vectorise only as kernels of their own, over a flat array. A
         # branch on a test that is always true keeps XLA from fusing them with their neighbours.
-        return (
-            loops.unfused_elementwise(step >= 0, function, x) if options.is_blended else function(x)
-        )
+        if options.is_blended or _has_short_rows(x):
+            return loops.unfused_elementwise(step >= 0, function, x)
+        return function(x)
 
     inverse_temperature, temperature = at_step((port.inverse_temperature, port.temperature), step)
     # `as_weights` is an exp that is scaled up against underflow, and `log_of_weights` undoes that.
