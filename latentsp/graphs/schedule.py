@@ -22,7 +22,6 @@ its two messages at indices 0 and 4, and each is the *source* that the other's u
 `assign_steps` decides where each node and slot goes, and `make_schedule` fills in the tables.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -41,10 +40,6 @@ MAX_STEP_ENTRIES = 2**21
 # How many colours, and how many ways to cut each, suggest a width for the steps. More may find less
 # padding, but take longer to compare.
 WIDTH_CANDIDATES = 64
-# A node's messages are summed by a gather only if no node has more than this many,
-MAX_GATHERED = 8
-# and if padding every node to the largest degree multiplies the messages read by at most this.
-MAX_GATHER_OVERHEAD = 1.5
 
 
 class ScheduleSizes(NamedTuple):
@@ -244,24 +239,6 @@ def make_schedule(skeleton: Skeleton, assignment: StepAssignment, sizes: Schedul
         slots=tuple(stored_by_family),  # (factors, positions) where each message is stored
         places=node_places,  # each node's index in the flattened `members`
     )
-
-
-def with_incidence(schedule: Schedule) -> Schedule:
-    """Add a list of each node's slots, if the degrees are small and about equal, as in a grid.
-
-    A node's messages can then be summed by gathering them. Scattering is slower on a CPU, and where
-    the indices collide also on a GPU. The schedule must be on the host.
-    """
-    steps, columns = np.nonzero(schedule.nodes >= 0)
-    owners = schedule.owners[steps, columns]  # each slot's node, as a column of the step's members
-    members, width = schedule.members.shape[1], schedule.owners.shape[1]
-    ranks = rank_within(steps * members + owners)  # number the slots of each node from 0
-    degree = 1 + int(ranks.max(initial=0))
-    if degree > MAX_GATHERED or degree * members > MAX_GATHER_OVERHEAD * width:
-        return schedule
-    incident = np.full((len(schedule.members), degree, members), -1, np.int32)
-    incident[steps, ranks, owners] = columns
-    return replace(schedule, incident=incident)
 
 
 def schedule_of(skeleton: Skeleton) -> Schedule:

@@ -146,9 +146,6 @@ class Schedule:
     # For each family, (factors, positions): the index of each slot among the stored messages.
     slots: tuple[HostOrDevice, ...]
     places: HostOrDevice  # (nodes,) the index of each node in the flattened `members`
-    # (steps, degree, members) the columns of each member's slots, padded with -1. This optional
-    # inverse of `owners` lets a node's messages be summed by a gather instead of a scatter.
-    incident: HostOrDevice = None
 
 
 @pytree

@@ -19,19 +19,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from latentsp.algorithms.message_passing.plan import Plan, PortPlan, as_weights, log_of_weights
 from latentsp.core import loops
-from latentsp.core.arrays import IN_BOUNDS, at_step, per_row, rows_at
+from latentsp.core.arrays import IN_BOUNDS, at_step, per_row
 from latentsp.core.axes import OfMembers, OfSlots, PerLane, Scalar, Stored
-from latentsp.core.numerics import (
-    MAX_UNROLLED,
-    join_long_sum,
-    largest,
-    over_first,
-    split_for_long_sum,
-)
+from latentsp.core.numerics import MAX_UNROLLED, join_long_sum, largest, split_for_long_sum
 from latentsp.core.pytree import select
 from latentsp.core.semirings import (
     LogDomain,
@@ -141,10 +135,6 @@ def scores_plus(plan: Plan, step: Scalar, messages: OfSlots) -> OfMembers:
             .add(split_for_long_sum(messages), **IN_BOUNDS)
         )
         return join_long_sum(parts)[0]
-    if plan.schedule.incident is not None:  # it has each node's slots, and a gather is quicker
-        slots = at_step(plan.schedule.incident, step)
-        gathered = jnp.where((slots >= 0)[..., None, None], rows_at(messages, slots), 0)
-        return scores + over_first(lax.add, gathered)
     return scores.at[node_of_slot].add(messages, **IN_BOUNDS)
 
 

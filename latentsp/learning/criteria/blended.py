@@ -29,8 +29,7 @@ from latentsp.core.semirings import peak
 from latentsp.core.status import Status, flag, worst
 from latentsp.data.batches import Bucket
 from latentsp.graphs.graph import UNARY, Graph
-from latentsp.graphs.schedule import with_incidence
-from latentsp.graphs.skeleton import Schedule, Skeleton
+from latentsp.graphs.skeleton import Skeleton
 from latentsp.graphs.union import disjoint_union
 from latentsp.learning.criteria.base import Effort, Example, ExampleLoss
 from latentsp.learning.criteria.program1 import Program1, at_the_labels, differ_only_in_unaries
@@ -79,7 +78,6 @@ class Blended(Program1):
     """
 
     counting_numbers: Counting  # the entropies' weights, with a first axis for the bucket's graphs
-    schedule: Schedule | None  # with an index of each node's messages, if there is one graph
     union: Skeleton | None  # the examples' graphs as one, if they differ and are evaluated together
 
     @classmethod
@@ -93,19 +91,17 @@ class Blended(Program1):
         graph_of_example = [batch.graph_ids for batch in bucket.batches]
         if not is_concrete(rule, bucket.graphs, graph_of_example):  # traced graphs stay as they are
             numbers = jax.vmap(lambda index: rule.numbers(bucket.graph(index), dtype))(graph_ids)
-            return cls(**vars(program), counting_numbers=numbers, schedule=None, union=None)
+            return cls(**vars(program), counting_numbers=numbers, union=None)
 
         rule, bucket = to_host(rule), replace(bucket, graphs=to_host(bucket.graphs))
         by_graph = [rule.numbers(bucket.graph(index), dtype) for index in graph_ids.tolist()]
         numbers = jax.tree.map(lambda *x: np.stack(x), *by_graph)
-        skeleton, schedule, union = bucket.graphs.skeleton, None, None
-        if skeleton.schedule is not None and not bucket.is_stacked:  # there is only one graph
-            schedule = with_incidence(skeleton.schedule)  # sums messages by gathers, not scatters
-        elif skeleton.schedule is not None and is_whole:
+        skeleton, union = bucket.graphs.skeleton, None
+        if skeleton.schedule is not None and bucket.is_stacked and is_whole:
             # Sweeping one large graph is quicker than `vmap` over many different ones.
             states = bucket.graph(0).node_states
             union = disjoint_union(skeleton, np.concatenate(graph_of_example), states)
-        return cls(**vars(program), counting_numbers=numbers, schedule=schedule, union=union)
+        return cls(**vars(program), counting_numbers=numbers, union=union)
 
     def with_effort(self, effort: Effort) -> Self:
         """With as many sweeps as the optimizer asks of this evaluation: more if it is a check."""
@@ -159,8 +155,7 @@ class Blended(Program1):
         problems = BlendedProblems(
             *shared, tuple(x - peak(x) for x in unaries), start, self.free.solver
         )
-        skeleton = replace(model.skeleton, schedule=self.schedule or model.skeleton.schedule)
-        return blend(BlendedGraphs(skeleton, self.union), lax.stop_gradient(problems))
+        return blend(BlendedGraphs(model.skeleton, self.union), lax.stop_gradient(problems))
 
     def clamped_problem(self, example: Example) -> tuple[Scalar, PerState]:
         """The clamped problem's value and its beliefs d, for bounding the states' total counts.
