@@ -167,12 +167,20 @@ def through_weights(linear: Callable[[Array], Array], x: Array, temperature: Arr
 
 
 @jax.jit
-def log_softmax(x: Array, temperature: Array) -> Array:
-    """ln of the probabilities ∝ exp(x / t) on axis 1. It is finite even where they underflow."""
+def softmax_and_log(x: Array, temperature: Array) -> tuple[Array, Array]:
+    """Probabilities ∝ exp(x / t) on axis 1, and their ln, which is finite where they underflow."""
     top, t, is_possible = peak(x), _positive_temperature(temperature, x), x > -jnp.inf
-    mass = summed(_weights(x, top, t))
     exponents = _exponents(jnp.where(is_possible, x, top), top, t)
-    return jnp.where(is_possible, exponents - jnp.log(jnp.where(mass > 0, mass, 1)), -jnp.inf)
+    # The derivative of a very low exponent may overflow, and must not reach the other states.
+    weights = quick_exp(jnp.where(is_possible & (exponents > UNDERFLOW), exponents, -jnp.inf))
+    mass = summed(weights)
+    mass = jnp.where(mass > 0, mass, 1)
+    return weights * (1 / mass), jnp.where(is_possible, exponents - jnp.log(mass), -jnp.inf)
+
+
+def log_softmax(x: Array, temperature: Array) -> Array:
+    """The second result of `softmax_and_log`."""
+    return softmax_and_log(x, temperature)[1]
 
 
 def entropy(log_p: Array) -> Array:

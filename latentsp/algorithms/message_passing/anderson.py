@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from latentsp.core import loops
 from latentsp.core.axes import PerLane, Scalar
-from latentsp.core.numerics import summed
+from latentsp.core.numerics import over_first, summed
 
 DOT_PARTS = 16  # the parts into which `_dots` cuts a vector; few enough to be added without a loop
 
@@ -160,5 +160,4 @@ class Anderson:
         helps = has_enough & (descent > 0) & (descent < jnp.inf)
         weights = jnp.where(helps[None], -weights, 0)
         weights = lax.expand_dims(weights, range(1, history.moves.ndim - 1))
-        step = sum(weight * move for weight, move in zip(weights, history.moves, strict=True))
-        return step, helps  # type: ignore[return-value]
+        return over_first(lax.add, weights * history.moves), helps

@@ -32,9 +32,8 @@ from latentsp.core.semirings import (
     MaxPlus,
     Probabilities,
     finite,
-    log_softmax,
     peak,
-    softmax,
+    softmax_and_log,
 )
 from latentsp.factors.base import resize_states
 
@@ -110,8 +109,7 @@ def node_beliefs(
     minus_lam = jnp.where(jnp.minimum(lam, mus) > -jnp.inf, -finite(lam), -jnp.inf)
     c_node, c_total = at_step((plan.node_counting, plan.total_counting), step)
     messages, counting = select(plan.is_convex, (minus_lam, c_node), (mus, c_total))
-    scores, temperature = scores_plus(plan, step, messages), temperature[None] * counting
-    return softmax(scores, temperature)[0], log_softmax(scores, temperature)
+    return softmax_and_log(scores_plus(plan, step, messages), temperature[None] * counting)
 
 
 def mus_of_step(plan: Plan, options: SweepOptions, step: Scalar, lam: Stored) -> OfSlots:
