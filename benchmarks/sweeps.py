@@ -5,6 +5,7 @@ edge, and on Cora's citation graph. A batch varies the unaries under `vmap`. Eac
 call, set-up included, divided by its sweeps, and is the best of eight calls, or of two in a batch.
 *Fixed* is 200 sweeps with `tolerance=0`, and 30 for PGMax 0.6.1, which runs on jax 0.7.2 and has no
 convergence check. *Default* is `Solver()` run to its end, with its checks and its annealing.
+On two cores a cell can differ by half from one run to the next.
 """
 
 from collections.abc import Callable, Iterator
