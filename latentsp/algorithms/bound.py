@@ -125,8 +125,8 @@ def smooth_bound(
         moved = raised(moved, rows_at(roundings, family.children))
         return jnp.where(family.is_real, total, 0), jnp.where(marginal > -jnp.inf, moved, marginal)
 
-    # The limit is never negative, but it is known only after the sweeps. Testing it stops XLA from
-    # computing this array before them and holding it throughout, which adds to the peak memory.
+    # `ordinary_limit` is never negative, but it is known only after the sweeps. Testing it stops
+    # XLA from computing this array before them, which would add to the peak memory.
     node_scores = jnp.where(ordinary_limit < 0, jnp.inf, raised(model.nodes, roundings))
     terms: list[Array] = []
     for (family, kind, entries), lam in zip(model.factors, messages, strict=True):

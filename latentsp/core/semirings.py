@@ -179,7 +179,7 @@ def softmax_and_log(x: Array, temperature: Array) -> tuple[Array, Array]:
 
 
 def log_softmax(x: Array, temperature: Array) -> Array:
-    """The second result of `softmax_and_log`."""
+    """ln of the probabilities ∝ exp(x / t) on axis 1. It is finite even where they underflow."""
     return softmax_and_log(x, temperature)[1]
 
 

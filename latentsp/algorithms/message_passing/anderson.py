@@ -76,8 +76,8 @@ class Anderson:
             when the moves are nearly parallel, or are mostly rounding.
         max_entries: the most numbers in one example's history. A larger model gets a smaller depth.
         warm_up: the sweeps before any move is recorded. Weakly coupled models need no more.
-        lookahead: nor is a move recorded while plain sweeps look set to converge within this many
-            more, which is about what it takes to gather `min_moves`. 0 starts after `warm_up`.
+        lookahead: recording also waits while plain sweeps, at their present rate, would converge
+            within this many more. Gathering `min_moves` takes about as long. 0 never waits.
         min_moves: the fewest moves to extrapolate from. With one, a failure that empties the
             history can be followed by the same failure again and again.
         max_growth: where the dual is not convex, an extrapolation has failed if it multiplied the

@@ -276,13 +276,10 @@ def _updated_history(
 
     That costs as much as a few sweeps, so a lane starts only once plain sweeps have proved slow.
     """
-    accelerator, tolerance, measured = (
-        task.heuristics.accelerator,
-        task.solver.tolerance,
-        outcome.measured,
-    )
     if state.history is None:
         return None
+    accelerator, measured = task.heuristics.accelerator, outcome.measured
+    tolerance = task.solver.tolerance
     is_slow = accelerator.is_needed(outcome.sweeps, measured.residual, outcome.rate, tolerance)
     may_start = is_kept & (state.stage.temperature > 0) & (tolerance > 0)
     is_started = state.history.is_started | (may_start & is_slow)

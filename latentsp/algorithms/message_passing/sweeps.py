@@ -55,7 +55,7 @@ class Measurements(NamedTuple):
         return cls(log_beliefs, summaries, mismatches)
 
     def with_step(self, step: Scalar, rows: "Measurements") -> "Measurements":
-        """These measurements, with one step's `rows` filled in."""
+        """These measurements, with one step's `rows` filled in. Every step has equally many."""
         return Measurements._make(
             array if array is None or row is None else _with_rows(array, row, step * len(row))
             for array, row in zip(self, rows, strict=True)

@@ -37,7 +37,8 @@ from latentsp.core.semirings import (
 )
 from latentsp.factors.base import resize_states
 
-# Up to this many states × lanes, exp and log are up to 2.7 times quicker on a CPU when flattened.
+# With several lanes and at most this many states × lanes, a sweep on a CPU is quicker if exp and
+# log run over a flat array. With one lane that holds only up to `MAX_UNROLLED` states.
 MAX_SHORT_ROW = 20
 
 
@@ -192,6 +193,7 @@ def _mu_with_probabilities(
     def elementwise(function: Callable[[Array], Array], x: Array) -> Array:
         # On short rows, exp and log vectorise only as kernels of their own, over a flat array. A
         # branch on a test that is always true keeps XLA from fusing them with their neighbours.
+        # Training has few lanes as a rule, and gains from this on longer rows too.
         if options.is_blended or _has_short_rows(x):
             return loops.unfused_elementwise(step >= 0, function, x)
         return function(x)
